@@ -1,0 +1,89 @@
+//! The librdkafka handle, and what it reports.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::DeliveryResult;
+use rdkafka::producer::{BaseProducer, ProducerContext};
+use rdkafka::{ClientContext, Message};
+use tokio::sync::Notify;
+
+pub type Client<T> = BaseProducer<Context<T>>;
+
+/// The broker's answer for one record: the partition that took it, or why none did.
+pub type Outcome = Result<i32, RDKafkaErrorCode>;
+
+/// What librdkafka has said since it was last asked.
+pub struct News<T> {
+    pub outcomes: Vec<(Box<T>, Outcome)>,
+    pub trouble: Option<String>,
+    /// The trouble is a broker's answer to these credentials or this trust store.
+    pub refused: bool,
+    /// The producer will send nothing more.
+    pub fatal: bool,
+}
+
+impl<T> Default for News<T> {
+    fn default() -> News<T> {
+        News { outcomes: Vec::new(), trouble: None, refused: false, fatal: false }
+    }
+}
+
+pub struct Context<T> {
+    news: Mutex<News<T>>,
+    pub wake: Arc<Notify>,
+}
+
+impl<T> Context<T> {
+    pub fn new(wake: Arc<Notify>) -> Context<T> {
+        Context { news: Mutex::default(), wake }
+    }
+
+    pub fn news(&self) -> MutexGuard<'_, News<T>> {
+        self.news.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn report(&self, trouble: &str, refused: bool) {
+        let mut news = self.news();
+        if !news.refused {
+            (news.trouble, news.refused) = (Some(trouble.to_owned()), refused);
+        }
+    }
+}
+
+impl<T: Send + Sync> ClientContext for Context<T> {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        tracing::debug!("librdkafka {facility}: {message}");
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        const REFUSALS: [&str; 4] = [
+            "SASL authentication error",
+            "Unsupported SASL mechanism",
+            "certificate verify failed",
+            "alert bad certificate",
+        ];
+        match error.rdkafka_error_code() {
+            // A summary that follows each broker's own, more telling error.
+            Some(RDKafkaErrorCode::AllBrokersDown) => {}
+            _ => self.report(reason, REFUSALS.iter().any(|text| reason.contains(text))),
+        }
+    }
+}
+
+impl<T: Send + Sync> ProducerContext for Context<T> {
+    type DeliveryOpaque = Box<T>;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Box<T>) {
+        let outcome = match result {
+            Ok(message) => Ok(message.partition()),
+            Err((error, _)) => Err(code_of(error)),
+        };
+        self.news().outcomes.push((ticket, outcome));
+    }
+}
+
+pub fn code_of(error: &KafkaError) -> RDKafkaErrorCode {
+    error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)
+}

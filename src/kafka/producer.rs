@@ -1,0 +1,178 @@
+//! Sends records with a ticket, and reports each ticket's outcome.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::bindings as sys;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+
+use super::client::{self, Client, Context};
+pub use super::client::{News, Outcome};
+use super::credentials;
+use super::settings::{NewTopics, Settings};
+use super::topics::{self, Lookup};
+use crate::error::{Error, Result};
+use crate::record::Record;
+
+#[derive(Clone, Copy)]
+pub enum Mode {
+    /// Keeps order with many records in flight, and stops for good at the first rejection.
+    Ordered { batch_bytes: usize },
+    /// Survives rejections, and keeps order only if given one record at a time.
+    Trial,
+}
+
+pub struct Producer<T: Send + Sync + 'static> {
+    /// `None` only while dropping.
+    client: Option<Arc<Client<T>>>,
+    events: *mut sys::rd_kafka_queue_t,
+    credentials: AbortHandle,
+    new_topics: Option<NewTopics>,
+}
+
+impl<T: Send + Sync + 'static> Producer<T> {
+    /// `wake` is notified whenever [`Producer::poll`] has something to read.
+    pub fn new(settings: &Settings, mode: Mode, wake: Arc<Notify>) -> Result<Producer<T>> {
+        let mut config = settings.client_config()?;
+        match mode {
+            Mode::Ordered { batch_bytes } => config.set("batch.size", batch_bytes.to_string()),
+            Mode::Trial => {
+                config.set("enable.idempotence", "false").set("enable.gapless.guarantee", "false")
+            }
+        };
+        let client: Client<T> =
+            config.create_with_context(Context::new(wake)).map_err(|error| match error {
+                KafkaError::ClientCreation(why) => {
+                    Error::refused(format!("the WALPOST_KAFKA_* settings do not work: {why}"))
+                }
+                // This error's own text would quote the value.
+                _ => Error::refused("a WALPOST_KAFKA_*_FILE holds a value that is not valid"),
+            })?;
+
+        unsafe extern "C" fn on_event(_: *mut sys::rd_kafka_t, wake: *mut c_void) {
+            // SAFETY: the context owns the `Notify`, and outlives the client's threads.
+            unsafe { &*wake.cast::<Notify>() }.notify_one();
+        }
+        let wake = &client.context().wake;
+        // SAFETY: the client is alive, and `drop` releases the queue before it.
+        let events = unsafe {
+            let events = sys::rd_kafka_queue_get_main(client.client().native_ptr());
+            let wake = Arc::as_ptr(wake).cast_mut().cast();
+            sys::rd_kafka_queue_cb_event_enable(events, Some(on_event), wake);
+            events
+        };
+        // The callback fires only when the queue stops being empty, which may have happened.
+        wake.notify_one();
+
+        let client = Arc::new(client);
+        let refresh = credentials::keep_fresh(Arc::downgrade(&client), settings.clone());
+        Ok(Producer {
+            client: Some(client),
+            events,
+            credentials: tokio::spawn(refresh).abort_handle(),
+            new_topics: settings.new_topics,
+        })
+    }
+
+    /// Every ticket comes back from [`Producer::poll`], also one that is refused on the spot.
+    /// Returns whether the record was taken.
+    pub fn send(&self, record: Record<'_>, ticket: Box<T>) -> bool {
+        let mut headers = OwnedHeaders::new_with_capacity(record.headers().len());
+        for (name, value) in record.headers() {
+            headers = headers.insert(Header { key: &String::from_utf8_lossy(name), value });
+        }
+        let message = BaseRecord {
+            topic: record.topic(),
+            partition: None,
+            key: record.key(),
+            payload: record.value(),
+            timestamp: None,
+            headers: Some(headers),
+            delivery_opaque: ticket,
+        };
+        let Err((error, message)) = self.client().send(message) else { return true };
+        let context = self.client().context();
+        context.news().outcomes.push((message.delivery_opaque, Err(client::code_of(&error))));
+        context.wake.notify_one();
+        false
+    }
+
+    pub fn poll(&self) -> News<T> {
+        // SAFETY: `events` lives until `drop`.
+        while unsafe { sys::rd_kafka_queue_length(self.events) } > 0 {
+            self.client().poll(Duration::ZERO);
+        }
+        let mut news = std::mem::take(&mut *self.client().context().news());
+        news.fatal = news.trouble.is_some() && self.client().client().fatal_error().is_some();
+        news
+    }
+
+    /// Fails the records that have not left yet and, if `all`, those that have no answer.
+    pub fn recall(&self, all: bool) {
+        let queued = PurgeConfig::default().queue().non_blocking();
+        self.client().purge(if all { queued.inflight() } else { queued });
+    }
+
+    /// Blocking work that finds out whether `topic` can be written to.
+    pub fn lookup(&self, topic: &str) -> impl FnOnce() -> Lookup + Send + use<T> {
+        let (client, topic, create) = (self.client().clone(), topic.to_owned(), self.new_topics);
+        move || topics::look_up(&client, &topic, create)
+    }
+
+    fn client(&self) -> &Arc<Client<T>> {
+        self.client.as_ref().expect("the client is only taken in drop")
+    }
+}
+
+impl<T: Send + Sync + 'static> Drop for Producer<T> {
+    fn drop(&mut self) {
+        self.credentials.abort();
+        self.recall(true);
+        // SAFETY: the client is still alive, and `events` is not used again.
+        unsafe {
+            sys::rd_kafka_queue_cb_event_enable(self.events, None, ptr::null_mut());
+            sys::rd_kafka_queue_destroy(self.events);
+        }
+        // librdkafka joins its threads, and one may be stuck in a name lookup.
+        let client = self.client.take();
+        tokio::task::spawn_blocking(move || drop(client));
+    }
+}
+
+/// What a failed delivery says about the record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// It, or the batch around it, is over the topic's limit.
+    TooLarge,
+    /// It, or another in its batch, is not acceptable.
+    Rejected,
+    TopicMissing,
+    TopicDenied,
+    /// Nothing: it was recalled, or the cluster had trouble.
+    Blameless,
+}
+
+impl From<RDKafkaErrorCode> for Failure {
+    fn from(code: RDKafkaErrorCode) -> Failure {
+        use RDKafkaErrorCode as Code;
+        match code {
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => Failure::TooLarge,
+            Code::InvalidRecord
+            | Code::InvalidMessage
+            | Code::InvalidTimestamp
+            | Code::InvalidTopic
+            | Code::PolicyViolation => Failure::Rejected,
+            Code::UnknownTopic | Code::UnknownPartition | Code::UnknownTopicOrPartition => {
+                Failure::TopicMissing
+            }
+            Code::TopicAuthorizationFailed => Failure::TopicDenied,
+            _ => Failure::Blameless,
+        }
+    }
+}

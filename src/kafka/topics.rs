@@ -1,0 +1,104 @@
+//! Finds a topic before the first record goes to it, and creates it if walpost is told to.
+
+use std::ffi::{CStr, CString};
+use std::ptr;
+use std::time::Duration;
+
+use rdkafka::bindings as sys;
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::producer::Producer as _;
+
+use super::client::Client;
+use super::settings::NewTopics;
+
+const DEADLINE: Duration = Duration::from_secs(3);
+
+#[derive(Debug)]
+pub enum Lookup {
+    Found {
+        partitions: usize,
+    },
+    /// The cluster answered, and will not take records for it. Holds why.
+    Refused(String),
+    /// The cluster did not answer, or is still making the topic.
+    Unanswered,
+}
+
+pub fn denied(topic: &str) -> String {
+    format!("Kafka denies access to topic {topic}. Allow this user to describe and write it")
+}
+
+/// Blocks. Asking is also what makes a broker create the topic, if it does that.
+pub fn look_up<T: Send + Sync>(client: &Client<T>, topic: &str, new: Option<NewTopics>) -> Lookup {
+    let Ok(metadata) = client.client().fetch_metadata(Some(topic), DEADLINE) else {
+        return Lookup::Unanswered;
+    };
+    let Some(found) = metadata.topics().first() else { return Lookup::Unanswered };
+    match (found.error().map(Code::from), new) {
+        (None, _) if !found.partitions().is_empty() => {
+            Lookup::Found { partitions: found.partitions().len() }
+        }
+        (Some(Code::UnknownTopicOrPartition | Code::UnknownTopic), Some(new)) => {
+            create(client, topic, new)
+        }
+        (Some(Code::UnknownTopicOrPartition | Code::UnknownTopic), None) => {
+            Lookup::Refused(format!(
+                "topic {topic} does not exist. Create it, or set WALPOST_TOPIC_PARTITIONS to let \
+             walpost create topics"
+            ))
+        }
+        (Some(Code::TopicAuthorizationFailed), _) => Lookup::Refused(denied(topic)),
+        (Some(code @ (Code::InvalidTopic | Code::PolicyViolation)), _) => {
+            Lookup::Refused(format!("Kafka refuses topic {topic}: {code}"))
+        }
+        _ => Lookup::Unanswered,
+    }
+}
+
+/// Uses the producer's own connections and credentials. rdkafka's admin client would open more.
+fn create<T: Send + Sync>(client: &Client<T>, topic: &str, new: NewTopics) -> Lookup {
+    let refused = |why: &str| Lookup::Refused(format!("topic {topic} cannot be created: {why}"));
+    let Ok(name) = CString::new(topic) else { return refused("its name holds a NUL") };
+    let handle = client.client().native_ptr();
+    // SAFETY: the client is alive. Each object made here is destroyed here, after its last use.
+    unsafe {
+        let mut request = sys::rd_kafka_NewTopic_new(
+            name.as_ptr(),
+            new.partitions,
+            new.replication,
+            ptr::null_mut(),
+            0,
+        );
+        if request.is_null() {
+            return refused("the number of partitions or replicas is out of range");
+        }
+        let queue = sys::rd_kafka_queue_new(handle);
+        sys::rd_kafka_CreateTopics(handle, &mut request, 1, ptr::null(), queue);
+        sys::rd_kafka_NewTopic_destroy(request);
+        let event = sys::rd_kafka_queue_poll(queue, DEADLINE.as_millis() as i32);
+        sys::rd_kafka_queue_destroy(queue);
+        if event.is_null() {
+            return Lookup::Unanswered;
+        }
+        let mut count = 0;
+        let result = sys::rd_kafka_event_CreateTopics_result(event);
+        let results = sys::rd_kafka_CreateTopics_result_topics(result, &mut count);
+        let lookup = match (count > 0)
+            .then(|| Code::from(sys::rd_kafka_topic_result_error(*results)))
+        {
+            Some(Code::NoError) => {
+                tracing::info!("created topic {topic}");
+                Lookup::Unanswered
+            }
+            None | Some(Code::TopicAlreadyExists | Code::RequestTimedOut | Code::NotController) => {
+                Lookup::Unanswered
+            }
+            Some(code) => match sys::rd_kafka_topic_result_error_string(*results) {
+                why if why.is_null() => refused(&code.to_string()),
+                why => refused(&CStr::from_ptr(why).to_string_lossy()),
+            },
+        };
+        sys::rd_kafka_event_destroy(event);
+        lookup
+    }
+}

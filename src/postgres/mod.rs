@@ -1,0 +1,26 @@
+//! Everything that talks to Postgres.
+
+pub mod catalog;
+pub mod connect;
+pub mod conninfo;
+pub mod login;
+mod pacing;
+pub mod parked;
+pub mod reader;
+pub mod schema;
+pub mod server;
+pub mod settings;
+pub mod slot;
+pub mod sql;
+pub mod state;
+pub mod stream;
+mod tls;
+pub mod wire;
+
+use postgres_protocol::escape::escape_identifier;
+
+use crate::row::Relation;
+
+pub fn quote_table(relation: &Relation) -> String {
+    format!("{}.{}", escape_identifier(&relation.schema), escape_identifier(&relation.name))
+}

@@ -1,0 +1,228 @@
+//! Reads rows from the tables themselves, in one snapshot.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+
+use super::connect::{self, within};
+use super::login::Purpose;
+use super::quote_table;
+use super::settings::Settings;
+use super::wire::Wire;
+use crate::error::{Error, Kind, Result};
+use crate::protocol::frame::{self, Frame};
+use crate::route::{Choice, Event, Plan};
+use crate::source::Unseen;
+
+/// The columns that say which rows to read, and in what order.
+#[derive(Clone, Debug)]
+pub struct Columns {
+    pub sequence: Choice,
+    pub status: Choice,
+    pub published_at: Choice,
+}
+
+/// Some rows of one table.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    plan: Arc<Plan>,
+    order: String,
+    unpublished: String,
+    conditions: Vec<String>,
+}
+
+impl Selection {
+    pub fn all(plan: Arc<Plan>, columns: &Columns) -> Result<Selection> {
+        let find = |choice: &Choice| {
+            let position = choice.find(&plan.relation)?;
+            Ok::<_, Error>(position.map(|at| escape_identifier(&plan.relation.columns[at].name)))
+        };
+        let first = find(&columns.sequence)?.or(plan.time_column().map(escape_identifier));
+        let unpublished = match (find(&columns.status)?, find(&columns.published_at)?) {
+            (Some(status), _) => format!("{status}::text IS DISTINCT FROM 'PUBLISHED'"),
+            (None, Some(published_at)) => format!("{published_at} IS NULL"),
+            (None, None) => "true".to_owned(),
+        };
+        let order = first.map_or(String::new(), |column| column + ", ") + "tableoid, ctid";
+        Ok(Selection { plan, order, unpublished, conditions: vec!["true".to_owned()] })
+    }
+
+    pub fn table(&self) -> String {
+        self.plan.relation.qualified_name()
+    }
+
+    pub fn unpublished(mut self) -> Selection {
+        self.conditions.push(self.unpublished.clone());
+        self
+    }
+
+    /// From `since`, and before `until`. A row without a time is kept.
+    pub fn between(mut self, since: Option<&str>, until: Option<&str>) -> Result<Selection> {
+        for (operator, time) in [(">=", since), ("<", until)] {
+            let Some(time) = time else { continue };
+            let column = self.plan.time_column().map(escape_identifier).ok_or_else(|| {
+                Error::settings(format!(
+                    "{} has no time to choose rows by. Name one in WALPOST_COLUMN_OCCURRED_AT",
+                    self.table()
+                ))
+            })?;
+            let time = escape_literal(time);
+            self.conditions.push(format!("({column} {operator} {time}::timestamptz) IS NOT FALSE"));
+        }
+        Ok(self)
+    }
+
+    pub fn with_ids(mut self, ids: &[String]) -> Selection {
+        let ids: Vec<String> = ids.iter().map(|id| escape_literal(id)).collect();
+        let column = escape_identifier(self.plan.id_column());
+        self.conditions.push(format!("{column} IN ({})", ids.join(", ")));
+        self
+    }
+
+    /// It reads through the parent, since that is where the role's grant is. `bounds` lets the
+    /// planner skip the other partitions.
+    pub fn in_leaf(mut self, unseen: &Unseen, bounds: Option<String>) -> Selection {
+        self.conditions.push(format!("tableoid = {}", unseen.leaf.identity.oid));
+        self.conditions.extend(bounds);
+        if unseen.only_rewritten {
+            self.conditions.push(format!("xmin = {}", escape_literal(&unseen.leaf.changed_by)));
+        }
+        self
+    }
+
+    fn source(&self) -> String {
+        format!("FROM {} WHERE {}", quote_table(&self.plan.relation), self.conditions.join(" AND "))
+    }
+
+    fn query(&self) -> String {
+        let columns = self.plan.relation.columns.iter().map(|c| escape_identifier(&c.name));
+        let columns = columns.collect::<Vec<_>>().join(", ");
+        format!("SELECT {columns} {} ORDER BY {};", self.source(), self.order)
+    }
+}
+
+/// Which moment a reader sees.
+#[derive(Clone, Copy)]
+pub enum Snapshot<'a> {
+    /// The one that a new slot exported.
+    Exported(&'a str),
+    /// One taken after every transaction that is open now has ended, so that it holds all rows
+    /// from before the slot, or before a table joined the publication.
+    AfterOpenTransactions,
+    Now,
+}
+
+pub struct Reader {
+    wire: Wire,
+    /// The plans of the selections that have not ended.
+    plans: VecDeque<Arc<Plan>>,
+}
+
+impl Reader {
+    pub async fn open(settings: &Settings, snapshot: Snapshot<'_>) -> Result<Reader> {
+        let (mut wire, _) = connect::connect(settings, Purpose::Reading).await?;
+        let deadline = settings.silence_deadline();
+        let import = match snapshot {
+            Snapshot::Exported(name) => {
+                format!("SET TRANSACTION SNAPSHOT {}", escape_literal(name))
+            }
+            Snapshot::AfterOpenTransactions => {
+                outlast_open_transactions(&mut wire, deadline).await?;
+                "SELECT 1".to_owned()
+            }
+            Snapshot::Now => "SELECT 1".to_owned(),
+        };
+        // If this process freezes, the server frees the snapshot by itself. A scan that joined
+        // another half-way would not give physical order.
+        let session = format!(
+            "SET tcp_user_timeout = {limit}; SET idle_in_transaction_session_timeout = {limit}; \
+             SET synchronize_seqscans = off",
+            limit = (settings.timeout * 6).as_millis(),
+        );
+        within(deadline, wire.query(&session)).await?;
+        let begin = format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {import}");
+        within(deadline, wire.query(&begin)).await?;
+        Ok(Reader { wire, plans: VecDeque::new() })
+    }
+
+    pub async fn count(&mut self, selections: &[Selection]) -> Result<u64> {
+        let counts =
+            selections.iter().map(|rows| format!(" + (SELECT count(*) {})", rows.source()));
+        let query = format!("SELECT 0{}", counts.collect::<String>());
+        Ok(self.wire.query_text(&query, 0).await.map_err(unreadable)?.parse().unwrap_or(0))
+    }
+
+    /// A time as Postgres reads it, such as `yesterday`, fixed so that it means the same later.
+    pub async fn resolve_time(&mut self, time: &str) -> Result<String> {
+        let query = format!("SELECT {}::timestamptz", escape_literal(time));
+        self.wire.query_text(&query, 0).await.map_err(unreadable)
+    }
+
+    /// The condition that a partition's rows meet.
+    pub async fn bounds(&mut self, leaf: u32) -> Result<Option<String>> {
+        let rows =
+            self.wire.query(&format!("SELECT pg_get_partition_constraintdef({leaf})")).await?;
+        Ok(rows.first().and_then(|row| row.get(0)).map(|text| String::from_utf8_lossy(text).into()))
+    }
+
+    pub async fn start(&mut self, selections: &[Selection]) -> Result<()> {
+        self.plans = selections.iter().map(|selection| selection.plan.clone()).collect();
+        self.wire.start_query(&selections.iter().map(Selection::query).collect::<String>()).await
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.plans.is_empty()
+    }
+
+    /// Waits until [`Reader::next`] may have something. Cancel-safe.
+    pub async fn receive(&mut self) -> Result<()> {
+        if !self.wire.has_frame() {
+            self.wire.fill().await?;
+        }
+        Ok(())
+    }
+
+    /// The next event that has arrived.
+    pub fn next(&mut self) -> Result<Option<Event>> {
+        while let Some(plan) = self.plans.front()
+            && let Some(Frame { tag, body }) = self.wire.buffered().map_err(unreadable)?
+        {
+            match tag {
+                frame::DATA_ROW => {
+                    return Ok(Some(Event {
+                        plan: plan.clone(),
+                        row: frame::parse_data_row(&body)?,
+                    }));
+                }
+                frame::COMMAND_COMPLETE => drop(self.plans.pop_front()),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+async fn outlast_open_transactions(wire: &mut Wire, deadline: Duration) -> Result<()> {
+    let newest = within(deadline, wire.query_text("SELECT pg_current_xact_id()", 0)).await?;
+    let ended =
+        format!("SELECT pg_snapshot_xmin(pg_current_snapshot()) > {}", escape_literal(&newest));
+    let mut polls = 0;
+    while within(deadline, wire.query_text(&ended, 0)).await? != "t" {
+        polls += 1;
+        if polls == 40 {
+            tracing::info!("the backfill waits for open write transactions to end");
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}
+
+/// What the server refuses here is a time or an id that the user gave, or a row policy.
+fn unreadable(error: Error) -> Error {
+    match error.kind() {
+        Kind::Other => error.context("cannot read the table").with_kind(Kind::Settings),
+        _ => error,
+    }
+}

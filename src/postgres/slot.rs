@@ -1,0 +1,152 @@
+//! The replication slot, and the connection that can make and read it.
+
+use std::time::Duration;
+
+use postgres_protocol::escape::escape_identifier;
+use serde::Deserialize;
+
+use super::connect::{self, within};
+use super::login::Purpose;
+use super::settings::Settings;
+use super::sql::Sql;
+use super::wire::Wire;
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+
+#[derive(Debug, Deserialize)]
+pub struct Slot {
+    pub slot_name: String,
+    plugin: Option<String>,
+    database: Option<String>,
+    current_database: String,
+    pub active_pid: Option<i32>,
+    pub confirmed_flush_lsn: Option<Lsn>,
+    wal_status: Option<String>,
+    invalidation_reason: Option<String>,
+    /// Absent before Postgres 17.
+    pub failover: Option<bool>,
+}
+
+pub async fn read(sql: &Sql, name: &str) -> Result<Option<Slot>> {
+    let query = "SELECT to_json(s) FROM (
+        SELECT *, current_database() FROM pg_replication_slots WHERE slot_name = $1::text) s";
+    sql.json(query, &[&name]).await
+}
+
+impl Slot {
+    pub fn require_ours(&self) -> Result<()> {
+        let name = &self.slot_name;
+        match (self.plugin.as_deref(), &self.database) {
+            (Some("pgoutput"), Some(database)) if *database == self.current_database => Ok(()),
+            (Some("pgoutput"), Some(database)) => Err(Error::settings(format!(
+                "slot {name} belongs to database {database}. Choose another name in WALPOST_SLOT"
+            ))),
+            (plugin, _) => Err(Error::settings(format!(
+                "slot {name} is a {} slot, and walpost reads only pgoutput. Choose another name \
+                 in WALPOST_SLOT",
+                plugin.unwrap_or("physical")
+            ))),
+        }
+    }
+
+    pub fn is_invalidated(&self) -> bool {
+        self.wal_status.as_deref() == Some("lost") || self.invalidation_reason.is_some()
+    }
+
+    pub fn require_valid(&self) -> Result<()> {
+        if !self.is_invalidated() {
+            return Ok(());
+        }
+        let reason = match self.invalidation_reason.as_deref() {
+            None | Some("wal_removed") => "it fell behind by more than max_slot_wal_keep_size",
+            Some(reason) => reason,
+        };
+        Err(Error::gap(format!("Postgres invalidated slot {} ({reason})", self.slot_name)))
+    }
+}
+
+/// A replication connection that is not streaming yet.
+pub struct Walsender {
+    pub wire: Wire,
+    pub system_id: String,
+    pub pid: i32,
+    pub settings: Settings,
+}
+
+impl Walsender {
+    /// Its `settings` name only the host that it reached.
+    pub async fn connect(settings: &Settings) -> Result<Walsender> {
+        let (mut wire, settings) = connect::connect(settings, Purpose::Replication).await?;
+        let identify = async {
+            let system_id = wire.query_text("IDENTIFY_SYSTEM", 0).await?;
+            Ok((system_id, wire.query_text("SELECT pg_backend_pid()", 0).await?))
+        };
+        let (system_id, pid) = match within(settings.silence_deadline(), identify).await {
+            // Some poolers drop the `replication` parameter, which makes this a syntax error.
+            Err(error) if error.is("42601") => return Err(connect::pooler()),
+            other => other?,
+        };
+        Ok(Walsender { wire, system_id, pid: pid.parse().unwrap_or_default(), settings })
+    }
+
+    /// Takes the lock under which a slot and its record are made or removed. The server frees it
+    /// if this process freezes.
+    pub async fn try_lock(&mut self, slot: &str) -> Result<bool> {
+        let query = format!(
+            "SELECT set_config('idle_session_timeout', '{}', false), \
+             pg_try_advisory_lock(hashtext('walpost'), hashtext('{slot}'))",
+            self.settings.timeout.as_millis()
+        );
+        Ok(within(self.deadline(), self.wire.query_text(&query, 1)).await? == "t")
+    }
+
+    pub async fn unlock(&mut self) -> Result<()> {
+        self.run("SELECT pg_advisory_unlock_all(), set_config('idle_session_timeout', '0', false)")
+            .await
+    }
+
+    /// Returns the name of a snapshot that sees exactly what the slot will not send. It lasts
+    /// until the next command.
+    pub async fn create_slot(&mut self, slot: &str) -> Result<String> {
+        let options = if self.wire.version >= 17 {
+            "(SNAPSHOT 'export', FAILOVER)"
+        } else {
+            "EXPORT_SNAPSHOT"
+        };
+        let command = format!(
+            "CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {options}",
+            escape_identifier(slot)
+        );
+        let report = async {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            tracing::info!("creating slot {slot} waits for open write transactions to end");
+            std::future::pending().await
+        };
+        tokio::select! {
+            created = self.wire.query_text(&command, 2) => created.map_err(|error| {
+                if error.is("53400") {
+                    error.context("raise max_replication_slots, or drop a slot that is not used")
+                } else {
+                    error
+                }
+            }),
+            never = report => never,
+        }
+    }
+
+    pub async fn enable_failover(&mut self, slot: &str) -> Result<()> {
+        self.run(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER)", escape_identifier(slot))).await
+    }
+
+    pub async fn drop_slot(&mut self, slot: &str) -> Result<()> {
+        self.run(&format!("DROP_REPLICATION_SLOT {} WAIT", escape_identifier(slot))).await
+    }
+
+    async fn run(&mut self, command: &str) -> Result<()> {
+        within(self.deadline(), self.wire.query(command)).await.map(drop)
+    }
+
+    fn deadline(&self) -> Duration {
+        self.settings.silence_deadline()
+    }
+}

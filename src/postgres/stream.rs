@@ -1,0 +1,212 @@
+//! A slot being streamed.
+
+use std::time::{Duration, SystemTime};
+
+use postgres_protocol::escape::escape_identifier;
+use postgres_protocol::message::frontend;
+use tokio::time::Instant;
+
+use super::catalog::Names;
+use super::connect::within;
+use super::pacing::Pacer;
+use super::slot::Walsender;
+use super::wire::Wire;
+use crate::backoff::Throttle;
+use crate::error::{Error, Kind, Result};
+use crate::lsn::Lsn;
+use crate::protocol::frame::{self, Frame, Notice};
+use crate::protocol::{pgoutput, replication};
+use crate::row::Relation;
+
+const STATUS_INTERVAL: Duration = Duration::from_secs(1);
+
+pub enum Item {
+    Relation {
+        oid: u32,
+        relation: Relation,
+    },
+    Insert {
+        oid: u32,
+        tuple: pgoutput::Tuple,
+    },
+    /// Everything before this position has been handed over, and no transaction is open.
+    Position(Lsn),
+}
+
+pub struct Stream {
+    wire: Wire,
+    pacer: Pacer,
+    /// The commit time of the transaction that is being received.
+    transaction: Option<i64>,
+    received: Lsn,
+    confirmed: Lsn,
+    status_due: Instant,
+    status_interval: Duration,
+    /// When the present wait for input began. Time spent not listening does not count.
+    waiting_since: Option<Instant>,
+    deadline: Duration,
+    warnings: Throttle,
+}
+
+impl Stream {
+    /// Fails with SQLSTATE 55006 while another client holds the slot.
+    pub async fn request(walsender: &mut Walsender, names: &Names) -> Result<()> {
+        // 0/0 lets the slot decide: a later position would skip events without a word.
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{}')",
+            escape_identifier(&names.slot),
+            escape_identifier(&names.publication).replace('\'', "''"),
+        );
+        within(walsender.settings.silence_deadline(), async {
+            walsender.wire.start_query(&command).await?;
+            walsender.wire.answer(frame::COPY_BOTH).await.map(drop)
+        })
+        .await
+    }
+
+    /// For a walsender whose [`Stream::request`] succeeded.
+    pub fn new(walsender: Walsender) -> Stream {
+        Stream {
+            pacer: Pacer::new(walsender.wire.socket()),
+            wire: walsender.wire,
+            transaction: None,
+            received: Lsn::ZERO,
+            confirmed: Lsn::ZERO,
+            status_due: Instant::now(),
+            status_interval: STATUS_INTERVAL.min(walsender.settings.timeout / 4),
+            waiting_since: None,
+            deadline: walsender.settings.silence_deadline(),
+            warnings: Throttle::default(),
+        }
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.transaction.is_some()
+    }
+
+    pub fn received(&self) -> Lsn {
+        self.received
+    }
+
+    /// Waits until [`Stream::next`] may have something. Cancel-safe.
+    pub async fn receive(&mut self) -> Result<()> {
+        if self.wire.has_frame() {
+            return Ok(());
+        }
+        self.waiting_since.get_or_insert_with(Instant::now);
+        self.pacer.rest(self.wire.socket()).await;
+        let bytes = self.wire.fill().await?;
+        self.pacer.count(bytes);
+        self.waiting_since = None;
+        Ok(())
+    }
+
+    /// The next item that has arrived.
+    pub fn next(&mut self) -> Result<Option<Item>> {
+        while let Some(Frame { tag, body }) = self.wire.buffered().map_err(decoding_failure)? {
+            match tag {
+                frame::COPY_DATA => {
+                    if let Some(item) = self.interpret(replication::parse(body)?)? {
+                        return Ok(Some(item));
+                    }
+                }
+                frame::NOTICE => self.heed(Notice::parse(body)?)?,
+                frame::COPY_DONE | frame::COMMAND_COMPLETE => {
+                    return Err(Error::outage("Postgres ended the stream"));
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn interpret(&mut self, message: replication::Message) -> Result<Option<Item>> {
+        let position = match message {
+            replication::Message::Data { sent_at, payload } => match pgoutput::parse(payload)? {
+                pgoutput::Message::Begin { committed_at } => {
+                    self.transaction = Some(committed_at);
+                    return Ok(None);
+                }
+                pgoutput::Message::Insert { oid, tuple } => {
+                    self.pacer.observe_lag(sent_at.saturating_sub(self.transaction.unwrap_or(0)));
+                    return Ok(Some(Item::Insert { oid, tuple }));
+                }
+                pgoutput::Message::Relation { oid, relation } => {
+                    return Ok(Some(Item::Relation { oid, relation }));
+                }
+                pgoutput::Message::Commit { end } => {
+                    self.transaction = None;
+                    end
+                }
+                pgoutput::Message::Other => return Ok(None),
+            },
+            // Inside a transaction a keepalive can carry that transaction's own commit position.
+            replication::Message::Keepalive { .. } if self.in_transaction() => return Ok(None),
+            replication::Message::Keepalive { position } => position,
+        };
+        self.received = self.received.max(position);
+        Ok(Some(Item::Position(position)))
+    }
+
+    fn heed(&mut self, notice: Notice) -> Result<()> {
+        // Postgres 18 skips changes that are older than the publication, and only warns.
+        if notice.routine == "LoadPublications" {
+            return Err(decoding_failure(Error::other(notice.message)));
+        }
+        if self.warnings.allows() {
+            tracing::warn!("Postgres warns: {}", notice.message);
+        }
+        Ok(())
+    }
+
+    pub fn confirm(&mut self, position: Lsn) {
+        if position > self.confirmed {
+            self.confirmed = position;
+            self.status_due = Instant::now();
+        }
+    }
+
+    /// Reports to the server when that is due. It runs on a timer, not on the server's requests:
+    /// those queue behind data, and come thousands of times a second during a shutdown.
+    pub async fn tend(&mut self, listening: bool) -> Result<()> {
+        if !listening {
+            self.waiting_since = None;
+        }
+        let now = Instant::now();
+        if now < self.status_due {
+            return Ok(());
+        }
+        if self.waiting_since.is_some_and(|since| now - since > self.deadline) {
+            let silence = self.deadline;
+            return Err(Error::outage(format!("Postgres has been silent for {silence:?}")));
+        }
+        self.status_due = now + self.status_interval;
+        self.send_status().await
+    }
+
+    async fn send_status(&mut self) -> Result<()> {
+        let status = self.wire.send_bare(|out| {
+            replication::put_status(out, self.received, self.confirmed, SystemTime::now());
+        });
+        within(self.deadline, status).await
+    }
+
+    /// Ends the stream. The server answers in order, so its end shows that it took the last status.
+    pub async fn close(&mut self) -> Result<()> {
+        self.send_status().await?;
+        self.wire.send_bare(frontend::copy_done).await?;
+        within(self.deadline, self.wire.answer(frame::COPY_DONE)).await?;
+        self.wire.send_bare(frontend::terminate).await
+    }
+}
+
+/// An error that is not an outage will come again at the same place in the log.
+fn decoding_failure(error: Error) -> Error {
+    if error.kind() == Kind::Outage {
+        return error;
+    }
+    Error::operator(format!(
+        "events may be missing: the slot cannot be read past a change in it ({error}). Run \
+         `walpost recover --new-slot` to publish what the table still holds"
+    ))
+}

@@ -1,0 +1,324 @@
+//! Takes events in order, and gives each one verdict: Kafka acknowledged it, or it is rejected.
+//!
+//! No event overtakes an earlier one with its topic and key; [`lane`] has the rules. An outage is
+//! never a verdict: events wait.
+
+mod lane;
+mod outcomes;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use self::lane::{Gate, Lane, Pending, Step};
+use self::outcomes::{Health, Recovery};
+use crate::error::Result;
+use crate::kafka::producer::{Mode, Producer};
+use crate::kafka::topics::Lookup;
+use crate::record::is_legal_topic;
+use crate::rejection::{Cause, Queue, Reason, Rejection};
+use crate::route::{Event, Router};
+
+/// Roughly what an event in flight costs beyond its row, here and in librdkafka.
+const EVENT_OVERHEAD_BYTES: usize = 512;
+const MAX_LOOKUPS: usize = 16;
+/// Topics are looked up again this often, since a broker forgets producers that were idle.
+const TOPIC_LIFETIME: Duration = Duration::from_secs(600);
+
+#[derive(Clone)]
+pub struct Settings {
+    pub kafka: crate::kafka::settings::Settings,
+    pub max_in_flight_bytes: usize,
+    /// How long a reachable cluster may call a topic missing or denied before events are rejected.
+    pub topic_grace: Duration,
+}
+
+pub enum Verdict<T> {
+    Acknowledged(T),
+    Rejected(T, Box<Rejection>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    New,
+    /// It was parked for this cause, and may pass a gate that [`Publisher::admit_parked`] set.
+    Parked(Cause),
+}
+
+pub struct Publisher<T: Send + Sync + 'static> {
+    settings: Settings,
+    router: Router,
+    hasher: RandomState,
+    lanes: Vec<Lane<T>>,
+    lane_of: HashMap<String, usize>,
+    /// The lanes that have waiting events.
+    backed_up: BTreeSet<usize>,
+    lanes_expire: Instant,
+    ordered: Producer<Pending<T>>,
+    in_flight: usize,
+    batch_bytes: usize,
+    max_record_bytes: usize,
+    recovery: Recovery,
+    trial: Option<Producer<Pending<T>>>,
+    lookups: JoinSet<(usize, Lookup)>,
+    wake: Arc<Notify>,
+    health: Health,
+    submitted: u64,
+    bytes: usize,
+    verdicts: VecDeque<Verdict<T>>,
+}
+
+pub fn weight(event: &Event) -> usize {
+    event.row.as_bytes().len() + EVENT_OVERHEAD_BYTES
+}
+
+impl<T: Send + Sync + 'static> Publisher<T> {
+    /// Unless Kafka `has_worked` for this process, a refused login is an error.
+    pub fn new(settings: &Settings, has_worked: bool) -> Result<Publisher<T>> {
+        let wake = Arc::new(Notify::new());
+        let batch_bytes = settings.kafka.batch_bytes();
+        Ok(Publisher {
+            router: Router::default(),
+            hasher: RandomState::new(),
+            lanes: Vec::new(),
+            lane_of: HashMap::new(),
+            backed_up: BTreeSet::new(),
+            lanes_expire: Instant::now() + TOPIC_LIFETIME,
+            ordered: Producer::new(&settings.kafka, Mode::Ordered { batch_bytes }, wake.clone())?,
+            in_flight: 0,
+            batch_bytes,
+            max_record_bytes: settings.kafka.max_record_bytes(),
+            recovery: Recovery::default(),
+            trial: None,
+            lookups: JoinSet::new(),
+            wake,
+            health: Health::new(has_worked),
+            submitted: 0,
+            bytes: 0,
+            verdicts: VecDeque::new(),
+            settings: settings.clone(),
+        })
+    }
+
+    /// Whether more may be submitted, given that the caller still keeps `kept` bytes of events.
+    pub fn has_room(&self, kept: usize) -> bool {
+        self.bytes + kept < self.settings.max_in_flight_bytes
+    }
+
+    /// Every submitted event's verdict has been taken.
+    pub fn is_idle(&self) -> bool {
+        self.bytes == 0 && self.verdicts.is_empty()
+    }
+
+    pub fn has_worked(&self) -> bool {
+        self.health.has_worked
+    }
+
+    pub fn next_verdict(&mut self) -> Option<Verdict<T>> {
+        self.verdicts.pop_front()
+    }
+
+    pub fn submit(&mut self, event: Event, ticket: T, standing: Standing) {
+        let record = self.router.route(&event);
+        let flaw = match record.defect() {
+            Some(defect) => Some(Reason::new(Cause::Unroutable, defect)),
+            None => too_large(record.size(), self.max_record_bytes),
+        };
+        if let Some(flaw) = flaw.as_ref().filter(|_| !is_legal_topic(record.topic())) {
+            return self.pronounce_rejected(event, ticket, flaw.clone());
+        }
+        let index = match self.lane_of.get(record.topic()) {
+            Some(index) => *index,
+            None => add_lane(&mut self.lanes, &mut self.lane_of, record.topic()),
+        };
+        let lane = &mut self.lanes[index];
+        match record.key().and_then(|key| lane.gates.get(key)) {
+            Some(Gate::ParkedOnly) if standing != Standing::New => {}
+            Some(_) => return self.pronounce_rejected(event, ticket, Reason::behind()),
+            None => {}
+        }
+        let pending = Box::new(Pending {
+            ticket,
+            event: event.clone(),
+            order: self.submitted,
+            lane: index,
+            key_hash: record.key().map(|key| self.hasher.hash_one(key)),
+            bytes: weight(&event),
+            suspect: standing == Standing::Parked(Cause::Record),
+            flaw,
+        });
+        self.submitted += 1;
+        self.bytes += pending.bytes;
+        if !lane.waiting.is_empty() {
+            lane.waiting.push_back(pending);
+        } else if !self.recovery.is_active() && lane.step(&pending) == Step::Send {
+            lane.sent(pending.key_hash);
+            self.in_flight += 1;
+            if !self.ordered.send(record, pending) {
+                self.recovery.begin();
+            }
+        } else {
+            lane.waiting.push_back(pending);
+            self.backed_up.insert(index);
+            self.wake.notify_one();
+        }
+    }
+
+    /// Where `event` would go.
+    pub fn queue_of(&mut self, event: &Event) -> Queue {
+        let record = self.router.route(event);
+        Queue::new(record.topic(), record.key())
+    }
+
+    /// Rejects what is submitted to `queue` from now on. A rejection does this by itself.
+    pub fn close(&mut self, queue: &Queue) {
+        self.set_gate(queue, Gate::Closed);
+    }
+
+    pub fn admit_parked(&mut self, queue: &Queue) {
+        self.set_gate(queue, Gate::ParkedOnly);
+    }
+
+    /// Lets new events follow the parked ones, unless one of those was rejected again.
+    pub fn reopen(&mut self, queue: &Queue) -> bool {
+        let (Some(&index), Some(key)) = (self.lane_of.get(&queue.topic), &queue.key) else {
+            return false;
+        };
+        let gates = &mut self.lanes[index].gates;
+        gates.get(key) == Some(&Gate::ParkedOnly) && gates.remove(key).is_some()
+    }
+
+    pub fn gated_queues(&self) -> Vec<Queue> {
+        let gated =
+            self.lanes.iter().flat_map(|lane| lane.gates.keys().map(move |key| (lane, key)));
+        gated.map(|(lane, key)| Queue::new(&lane.topic, Some(key))).collect()
+    }
+
+    fn set_gate(&mut self, queue: &Queue, gate: Gate) {
+        let Some(key) = queue.key.as_ref().filter(|_| is_legal_topic(&queue.topic)) else { return };
+        let index = match self.lane_of.get(&queue.topic) {
+            Some(index) => *index,
+            None => add_lane(&mut self.lanes, &mut self.lane_of, &queue.topic),
+        };
+        self.lanes[index].gates.insert(key.clone(), gate);
+    }
+
+    /// Waits until [`Publisher::advance`] has work. Cancel-safe.
+    pub async fn ready(&mut self) {
+        let retries = self.backed_up.iter().filter_map(|&index| self.lanes[index].retry_at);
+        let next = retries.chain(self.recovery.next_check()).min();
+        let timer = async {
+            match next {
+                Some(at) => tokio::time::sleep_until(at.into()).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.wake.notified() => {}
+            Some(Ok((index, lookup))) = self.lookups.join_next() => self.take_lookup(index, lookup),
+            () = timer => {}
+        }
+    }
+
+    /// Reads Kafka's answers and moves waiting events on. Call it at least once a second.
+    pub fn advance(&mut self) -> Result<()> {
+        let now = Instant::now();
+        self.take_outcomes(now)?;
+        if now >= self.lanes_expire {
+            self.lanes.iter_mut().for_each(Lane::forget_topic);
+            self.lanes_expire = now + TOPIC_LIFETIME;
+        }
+        for index in std::mem::take(&mut self.backed_up) {
+            self.work_off(index, now)?;
+            if !self.lanes[index].waiting.is_empty() {
+                self.backed_up.insert(index);
+            }
+        }
+        Ok(())
+    }
+
+    fn work_off(&mut self, index: usize, now: Instant) -> Result<()> {
+        self.lanes[index].retry_at.take_if(|at| *at <= now);
+        while let lane = &mut self.lanes[index]
+            && let Some(mut next) = lane.waiting.pop_front()
+        {
+            match lane.step(&next) {
+                Step::Send if !self.recovery.is_active() => {
+                    lane.sent(next.key_hash);
+                    self.in_flight += 1;
+                    if !self.ordered.send(self.router.route(&next.event.clone()), next) {
+                        self.recovery.begin();
+                    }
+                }
+                Step::Try => {
+                    lane.ask();
+                    let trial = match &mut self.trial {
+                        Some(trial) => trial,
+                        none => none.insert(Producer::new(
+                            &self.settings.kafka,
+                            Mode::Trial,
+                            self.wake.clone(),
+                        )?),
+                    };
+                    trial.send(self.router.route(&next.event.clone()), next);
+                }
+                Step::Reject => {
+                    let reason = next.flaw.take().unwrap_or_else(Reason::behind);
+                    self.reject_with_followers(*next, reason);
+                }
+                step => {
+                    lane.waiting.push_front(next);
+                    if step == Step::LookUp && self.lookups.len() < MAX_LOOKUPS {
+                        lane.ask();
+                        let lookup = self.ordered.lookup(&lane.topic);
+                        self.lookups.spawn_blocking(move || (index, lookup()));
+                    }
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn reject_with_followers(&mut self, pending: Pending<T>, reason: Reason) {
+        let followers = pending.key_hash.map(|key| self.lanes[pending.lane].take_key(key));
+        self.reject(pending, reason);
+        for follower in followers.into_iter().flatten() {
+            self.reject(*follower, Reason::behind());
+        }
+    }
+
+    fn reject(&mut self, pending: Pending<T>, reason: Reason) {
+        self.bytes -= pending.bytes;
+        self.health.progressed();
+        self.pronounce_rejected(pending.event, pending.ticket, reason);
+    }
+
+    fn pronounce_rejected(&mut self, event: Event, ticket: T, reason: Reason) {
+        let queue = self.queue_of(&event);
+        if reason.cause != Cause::Behind {
+            self.close(&queue);
+        }
+        let rejection = Rejection { event, queue, reason };
+        self.verdicts.push_back(Verdict::Rejected(ticket, Box::new(rejection)));
+    }
+}
+
+fn add_lane<T>(lanes: &mut Vec<Lane<T>>, names: &mut HashMap<String, usize>, topic: &str) -> usize {
+    names.insert(topic.to_owned(), lanes.len());
+    lanes.push(Lane::new(topic));
+    lanes.len() - 1
+}
+
+fn too_large(bytes: usize, limit: usize) -> Option<Reason> {
+    (bytes > limit).then(|| {
+        let text =
+            format!("it has {bytes} bytes, over the {limit} of WALPOST_KAFKA_MESSAGE_MAX_BYTES");
+        Reason::new(Cause::Unroutable, text)
+    })
+}

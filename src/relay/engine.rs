@@ -1,0 +1,281 @@
+//! The loop that runs while the slot is held. One thread does everything, one [`Engine::turn`] at
+//! a time, so nothing is locked and no event crosses a channel.
+
+use std::future::pending;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{Instant, Interval, MissedTickBehavior};
+
+use super::delivery::Delivery;
+use super::inspection::{Findings, Inspection};
+use super::start::Hold;
+use super::tables::Feed;
+use super::witness::Witness;
+use super::{Memory, parking};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+use crate::postgres::state::Leader;
+use crate::postgres::stream::{Item, Stream};
+use crate::shutdown::Shutdown;
+use crate::source::{Source, Unseen};
+
+const TICK: Duration = Duration::from_millis(100);
+const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Work on the SQL connection, which does one thing at a time.
+type Job = Pin<Box<dyn Future<Output = Result<Done>>>>;
+
+enum Done {
+    Inspection(Findings),
+    Parking(parking::Done),
+}
+
+pub struct Engine<'a> {
+    config: &'a Config,
+    pub shutdown: &'a Shutdown,
+    memory: &'a mut Memory,
+    stream: Stream,
+    walsender_pid: i32,
+    feed: Feed,
+    pub delivery: Delivery,
+    /// Events were submitted since the last position.
+    has_events: bool,
+    leader: Rc<Leader>,
+    job: Option<Job>,
+    source: Source,
+    /// Rows that bypassed the log, and the record to store once they are published.
+    pub unseen: Option<(Vec<Unseen>, Source)>,
+    witness: Witness,
+    confirmed: Lsn,
+    inspection_due: Instant,
+    failover_warning: Option<&'static str>,
+    tick: Interval,
+}
+
+impl<'a> Engine<'a> {
+    pub async fn new(
+        config: &'a Config,
+        shutdown: &'a Shutdown,
+        memory: &'a mut Memory,
+        hold: Hold,
+    ) -> Result<Engine<'a>> {
+        let mut tick = tokio::time::interval(TICK);
+        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Ok(Engine {
+            feed: Feed::new(&hold.catalog, &config.routing)?,
+            delivery: Delivery::new(config, &hold.leader, memory.kafka_has_worked).await?,
+            config,
+            shutdown,
+            memory,
+            stream: hold.stream,
+            walsender_pid: hold.walsender_pid,
+            has_events: false,
+            leader: Rc::new(hold.leader),
+            job: None,
+            source: hold.source,
+            unseen: None,
+            witness: Witness::new(hold.witness),
+            confirmed: Lsn::ZERO,
+            inspection_due: Instant::now(),
+            failover_warning: None,
+            tick,
+        })
+    }
+
+    /// Waits for one thing and handles it. The order of priority is: Kafka's answers, the SQL
+    /// connection, the timer, then input, which is the log if `read_log` and else `other`.
+    pub async fn turn<T>(
+        &mut self,
+        read_log: bool,
+        other: impl Future<Output = T>,
+    ) -> Result<Option<T>> {
+        self.start_job();
+        let listening = read_log && self.delivery.has_room();
+        self.stream.tend(listening).await?;
+        let job = async {
+            match &mut self.job {
+                Some(job) => job.await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.delivery.publisher.ready() => self.delivery.advance()?,
+            done = job => {
+                self.job = None;
+                self.finish_job(done?);
+            }
+            _ = self.tick.tick() => {
+                self.delivery.advance()?;
+                self.memory.kafka_has_worked = self.delivery.publisher.has_worked();
+            }
+            received = self.stream.receive(), if listening => {
+                received?;
+                self.read_log()?;
+            }
+            output = other => return Ok(Some(output)),
+        }
+        match self.delivery.halt() {
+            Some(halt) if self.delivery.publisher.is_idle() => Err(self.halt(halt.clone()).await),
+            _ => Ok(None),
+        }
+    }
+
+    fn read_log(&mut self) -> Result<()> {
+        let stopping = self.shutdown.is_requested();
+        while self.delivery.has_room()
+            && (self.stream.in_transaction() || !stopping)
+            && let Some(item) = self.stream.next()?
+        {
+            match item {
+                Item::Relation { oid, relation } => self.feed.describe(oid, relation)?,
+                Item::Insert { oid, tuple } => {
+                    if let Some(event) = self.feed.event(oid, tuple)? {
+                        self.has_events = true;
+                        self.delivery.submit(event);
+                    }
+                }
+                Item::Position(position) => {
+                    self.delivery.mark(position);
+                    if std::mem::take(&mut self.has_events) {
+                        self.witness.note_events(position);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn start_job(&mut self) {
+        if self.job.is_some() {
+            return;
+        }
+        let now = Instant::now();
+        if now >= self.inspection_due {
+            let inspection = self.inspection();
+            self.job = Some(Box::pin(async { inspection.run().await.map(Done::Inspection) }));
+        } else if let Some(chore) =
+            self.delivery.next_chore(&self.leader, !self.shutdown.is_requested())
+        {
+            self.job = Some(Box::pin(async { chore.await.map(Done::Parking) }));
+        }
+    }
+
+    /// The one place where the position to confirm is chosen.
+    fn inspection(&self) -> Inspection {
+        let safe = self.delivery.safe();
+        let witness = self.witness.next(safe);
+        let confirm = safe.min(witness.unwrap_or(self.witness.written()));
+        Inspection {
+            leader: self.leader.clone(),
+            names: self.config.names.clone(),
+            walsender_pid: self.walsender_pid,
+            source: self.source.clone(),
+            witness,
+            confirm: (confirm > self.confirmed).then_some(confirm),
+        }
+    }
+
+    fn finish_job(&mut self, done: Done) {
+        let findings = match done {
+            Done::Parking(done) => return self.delivery.finish_chore(done),
+            Done::Inspection(findings) => findings,
+        };
+        let now = Instant::now();
+        self.inspection_due = now + INSPECTION_INTERVAL;
+        self.memory.recovered();
+        self.witness.wrote(findings.witness.unwrap_or_default());
+        let activity = findings.activity;
+        self.witness.note_transactions(activity.other_transactions, findings.flushed, now.into());
+        if let Some(position) = findings.confirm {
+            self.confirmed = position;
+            self.stream.confirm(position);
+        }
+        self.delivery.parking.has_requests = activity.has_requests;
+        if findings.unseen.is_empty() {
+            self.source = findings.source;
+        } else {
+            self.unseen.get_or_insert((findings.unseen, findings.source));
+        }
+        if std::mem::replace(&mut self.failover_warning, findings.failover_warning).is_none()
+            && let Some(warning) = findings.failover_warning
+        {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    /// Relays the log until `done`, or a shutdown, holds between two transactions.
+    pub async fn follow(&mut self, done: impl Fn(&Engine<'a>) -> bool) -> Result<()> {
+        let shutdown = self.shutdown;
+        while self.stream.in_transaction() || !(shutdown.is_requested() || done(self)) {
+            self.turn(true, pending::<()>()).await?;
+        }
+        Ok(())
+    }
+
+    /// Relays everything that is committed now.
+    pub async fn catch_up(&mut self) -> Result<()> {
+        let now = crate::postgres::server::read(&self.leader.sql).await?.flushed;
+        self.follow(|engine| engine.stream.received() >= now).await
+    }
+
+    /// Keeps the slot and the deliveries going, without reading the log, until `done` holds.
+    pub async fn wait_until(&mut self, done: impl Fn(&Engine<'a>) -> bool) -> Result<()> {
+        while !done(self) {
+            self.turn(false, pending::<()>()).await?;
+        }
+        Ok(())
+    }
+
+    /// The same until `work` ends. Returns `None` at a shutdown.
+    pub async fn beside<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<Option<T>> {
+        let mut work = pin!(work);
+        while !self.shutdown.is_requested() {
+            if let Some(output) = self.turn(false, &mut work).await? {
+                return output.map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Changes the record once everything that was submitted is in Kafka or parked.
+    pub async fn record(&mut self, change: impl FnOnce(&mut Source)) -> Result<()> {
+        self.wait_until(|engine| engine.delivery.is_settled() && engine.job.is_none()).await?;
+        change(&mut self.source);
+        self.unseen = None;
+        self.leader.store_source(&self.source).await
+    }
+
+    /// Waits for what is in flight, confirms it and hangs up.
+    pub async fn drain(mut self) -> Result<()> {
+        self.wait_until(|engine| engine.delivery.is_quiet() && engine.job.is_none()).await?;
+        self.confirm_and_close().await?;
+        if !self.delivery.is_settled() {
+            return Err(Error::other(
+                "stopped with events that the parking limit holds back; the slot still has them",
+            ));
+        }
+        tracing::info!("stopped; Kafka acknowledged {} events", self.delivery.acknowledged);
+        Ok(())
+    }
+
+    /// Confirms what came before the bad event, so that a restart does not send that again.
+    async fn halt(&mut self, cause: Error) -> Error {
+        if let Err(error) = self.confirm_and_close().await {
+            tracing::warn!("{error}");
+        }
+        cause
+    }
+
+    async fn confirm_and_close(&mut self) -> Result<()> {
+        if let Some(job) = self.job.take() {
+            self.finish_job(job.await?);
+        }
+        let findings = self.inspection().run().await?;
+        self.finish_job(Done::Inspection(findings));
+        self.stream.close().await
+    }
+}

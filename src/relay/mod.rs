@@ -1,0 +1,121 @@
+//! The relay: the only place where Postgres and Kafka meet.
+
+mod backfill;
+mod delivery;
+mod engine;
+mod inspection;
+pub mod parking;
+mod retries;
+pub mod start;
+pub mod tables;
+mod witness;
+
+use std::time::Duration;
+
+use self::engine::Engine;
+use crate::backoff::{Backoff, Throttle};
+use crate::config::Config;
+use crate::error::{Error, Kind, Result};
+use crate::shutdown::Shutdown;
+
+const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    /// Relay until a shutdown.
+    Relay,
+    /// Stop once the rows in the tables are published.
+    Backfill,
+}
+
+/// What outlives a connection.
+pub struct Memory {
+    has_connected: bool,
+    has_record: bool,
+    kafka_has_worked: bool,
+    reconnect: Backoff,
+    complaints: Throttle,
+    last_complaint: String,
+}
+
+impl Memory {
+    fn recovered(&mut self) {
+        self.reconnect = RECONNECT;
+        self.complaints.reset();
+    }
+
+    fn complain(&mut self, error: &Error) {
+        let complaint = error.to_string();
+        if self.complaints.allows() || complaint != self.last_complaint {
+            tracing::warn!("{complaint}; retrying");
+            self.last_complaint = complaint;
+        }
+    }
+}
+
+/// Runs through every outage, until the goal is reached or something needs a person.
+pub async fn run(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()> {
+    // Settings that only librdkafka can judge must fail before a slot is made.
+    drop(crate::publisher::Publisher::<()>::new(config.publishing()?, false)?);
+    let overdue = async {
+        shutdown.overdue(config.drain_timeout).await;
+        Err(Error::other(
+            "stopped before everything in flight was acknowledged. Nothing is lost: the next \
+             start sends it again",
+        ))
+    };
+    tokio::select! {
+        outcome = persist(config, goal, shutdown) => outcome,
+        outcome = overdue => outcome,
+    }
+}
+
+async fn persist(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()> {
+    let mut memory = Memory {
+        has_connected: false,
+        has_record: false,
+        kafka_has_worked: false,
+        reconnect: RECONNECT,
+        complaints: Throttle::default(),
+        last_complaint: String::new(),
+    };
+    loop {
+        let Err(error) = session(config, goal, shutdown, &mut memory).await else { return Ok(()) };
+        let passing =
+            error.kind() == Kind::Outage || (error.kind() == Kind::Refused && memory.has_connected);
+        if !passing || shutdown.is_requested() {
+            return Err(error);
+        }
+        memory.complain(&error);
+        if shutdown.unless_requested(tokio::time::sleep(memory.reconnect.wait())).await.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+/// One spell of holding the slot. Any error ends it whole, and the next begins at the slot.
+async fn session(
+    config: &Config,
+    goal: Goal,
+    shutdown: &Shutdown,
+    memory: &mut Memory,
+) -> Result<()> {
+    let taken = shutdown.unless_requested(start::take_slot(config, goal, memory)).await;
+    let Some(mut hold) = taken.transpose()?.flatten() else { return Ok(()) };
+    let (database, snapshot) = (hold.database.clone(), hold.snapshot.take());
+    let owed = tables::backfills(&hold.source, &hold.catalog, config)?;
+    let mut engine = Engine::new(config, shutdown, memory, hold).await?;
+    if !owed.is_empty() {
+        backfill::earlier_rows(&mut engine, &database, &owed, snapshot).await?;
+    }
+    if goal == Goal::Relay {
+        tracing::info!("streaming from slot {} on {}", config.names.slot, database.hosts[0]);
+        while !shutdown.is_requested() {
+            engine.follow(|engine| engine.unseen.is_some()).await?;
+            if let Some(unseen) = engine.unseen.clone() {
+                backfill::unseen_rows(&mut engine, config, &database, unseen).await?;
+            }
+        }
+    }
+    engine.drain().await
+}

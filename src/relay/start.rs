@@ -1,0 +1,229 @@
+//! From nothing to holding the slot: the first start, waiting as a standby, and the search for gaps.
+
+use std::time::Duration;
+
+use super::{Goal, Memory, tables};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+use crate::postgres::reader::{Reader, Snapshot};
+use crate::postgres::settings::Settings;
+use crate::postgres::slot::{self, Slot, Walsender};
+use crate::postgres::sql::Sql;
+use crate::postgres::state::{self, Leader, Phase, Record};
+use crate::postgres::stream::Stream;
+use crate::postgres::{catalog, schema, server};
+use crate::source::{Backfill, Catalog, Source, Table};
+
+const STANDBY_POLL: Duration = Duration::from_millis(250);
+const SLOT_IN_USE: &str = "55006";
+
+/// Both connections to one primary that is fit for walpost.
+pub struct Primary {
+    pub walsender: Walsender,
+    pub sql: Sql,
+}
+
+/// The slot, held, with no gap behind it.
+pub struct Hold {
+    pub stream: Stream,
+    pub walsender_pid: i32,
+    pub database: Settings,
+    pub leader: Leader,
+    pub catalog: Catalog,
+    pub source: Source,
+    pub witness: Lsn,
+    /// Sees the table as it was where a new slot begins.
+    pub snapshot: Option<Reader>,
+}
+
+impl Primary {
+    pub async fn connect(config: &Config) -> Result<Primary> {
+        let walsender = Walsender::connect(config.database()?).await?;
+        let sql = Sql::connect(&walsender.settings).await?;
+        Ok(Primary { walsender, sql })
+    }
+
+    /// Reads the catalog, and fails if the settings do not fit the tables.
+    pub async fn catalog(&self, config: &Config, recorded: Option<&Source>) -> Result<Catalog> {
+        let catalog = catalog::read(&self.sql, &config.names).await?;
+        if let Some(source) = recorded {
+            source.require_no_gap(&catalog)?;
+        }
+        catalog.require_tables()?;
+        for table in &catalog.tables {
+            tables::plan(table, &config.routing)?;
+            if let Some(defect) = table.storage_defect() {
+                return Err(Error::operator(format!("events would be lost: {defect}")));
+            }
+        }
+        Ok(catalog)
+    }
+
+    /// Creates the state schema, and publishes the tables that `wanted` picks.
+    pub async fn set_up(
+        &self,
+        config: &Config,
+        catalog: &Catalog,
+        wanted: impl Fn(&Table) -> bool,
+    ) -> Result<Catalog> {
+        let state = if schema::has_state(&self.sql).await? { "" } else { schema::STATE };
+        let statements = state.to_owned() + &schema::publishing(catalog, &[], wanted);
+        let grants = schema::grants(&self.walsender.settings.user, &config.names.tables);
+        schema::apply(&self.sql, &statements, &grants).await?;
+        self.catalog(config, None).await
+    }
+
+    pub async fn slot(&self, config: &Config) -> Result<Option<Slot>> {
+        let slot = slot::read(&self.sql, &config.names.slot).await?;
+        slot.as_ref().map(Slot::require_ours).transpose()?;
+        Ok(slot)
+    }
+
+    /// Fails if the record was made on another server, or its slot is gone.
+    fn require_continuity(&self, slot: Option<&Slot>, record: &Record, name: &str) -> Result<()> {
+        if record.system_id != self.walsender.system_id {
+            return Err(Error::gap(format!(
+                "the walpost schema was made on another cluster (system identifier {}, now {})",
+                record.system_id, self.walsender.system_id
+            )));
+        }
+        match slot {
+            None if record.phase != Phase::Creating => {
+                Err(Error::gap(format!("slot {name} is gone")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Returns `None` if another instance has reached the goal.
+pub async fn take_slot(config: &Config, goal: Goal, memory: &mut Memory) -> Result<Option<Hold>> {
+    let mut primary = Primary::connect(config).await?;
+    memory.has_connected = true;
+    let name = &config.names.slot;
+    let mut announced = false;
+    let snapshot = loop {
+        server::read(&primary.sql).await?.require_safe()?;
+        let holder = primary.slot(config).await?.and_then(|slot| slot.active_pid);
+        if holder.is_none() && primary.walsender.try_lock(name).await? {
+            let snapshot = prepare(&mut primary, config, memory).await?;
+            primary.walsender.unlock().await?;
+            match Stream::request(&mut primary.walsender, &config.names).await {
+                Err(error) if error.is(SLOT_IN_USE) => {}
+                outcome => break outcome.map(|()| snapshot)?,
+            }
+        }
+        let record = state::read(&primary.sql, name).await?;
+        memory.has_record |= record.is_some();
+        if goal == Goal::Backfill && record.as_ref().is_some_and(|r| r.phase == Phase::Streaming) {
+            return Ok(None);
+        }
+        if !std::mem::replace(&mut announced, true) {
+            // A standby with bad settings should say so now, not when it is needed.
+            primary.catalog(config, record.as_ref().map(|record| &record.source)).await?;
+            tracing::info!("slot {name} is in use; waiting as a standby");
+        }
+        tokio::time::sleep(STANDBY_POLL).await;
+    };
+    let hold = lead(primary, config, snapshot).await?;
+    memory.has_record = true;
+    Ok(Some(hold))
+}
+
+/// Under the lock: makes sure that there is a slot to read.
+async fn prepare(
+    primary: &mut Primary,
+    config: &Config,
+    memory: &Memory,
+) -> Result<Option<Reader>> {
+    let name = &config.names.slot;
+    let slot = primary.slot(config).await?;
+    let record = state::read(&primary.sql, name).await?;
+    match &record {
+        Some(record) => primary.require_continuity(slot.as_ref(), record, name)?,
+        None if memory.has_record => {
+            return Err(Error::gap(format!(
+                "the record of slot {name} is gone: this is another cluster, or the walpost \
+                 schema was dropped"
+            )));
+        }
+        None => {}
+    }
+    slot.as_ref().map(Slot::require_valid).transpose()?;
+    let catalog = primary.catalog(config, record.as_ref().map(|record| &record.source)).await?;
+
+    if let Some(slot) = slot {
+        if slot.failover == Some(false) && slot.active_pid.is_none() {
+            primary.walsender.enable_failover(name).await?;
+        }
+        return Ok(None);
+    }
+    let source = record.map(|record| record.source);
+    let is_new = |table: &Table| source.as_ref().is_none_or(|source| !source.knows(table));
+    let catalog = primary.set_up(config, &catalog, is_new).await?;
+    let source = match source {
+        Some(source) => source.retarget(&catalog)?,
+        None => catalog.accept(Some(&Backfill::default()))?,
+    };
+    // A slot that nobody can serve would only pin the log.
+    tables::backfills(&source, &catalog, config)?;
+    state::reset(&primary.sql, name, &primary.walsender.system_id, &source, None).await?;
+    let exported = primary.walsender.create_slot(name).await?;
+    tracing::info!("created slot {name}");
+    Ok(Some(Reader::open(&primary.walsender.settings, Snapshot::Exported(&exported)).await?))
+}
+
+/// Holding the slot, so that nobody can move it any more: checks it, and takes over the record.
+async fn lead(primary: Primary, config: &Config, snapshot: Option<Reader>) -> Result<Hold> {
+    let name = &config.names.slot;
+    let slot = primary.slot(config).await?;
+    let confirmed = slot.and_then(|slot| slot.confirmed_flush_lsn).ok_or_else(state::superseded)?;
+    let record = state::read(&primary.sql, name).await?;
+    let catalog = primary.catalog(config, record.as_ref().map(|record| &record.source)).await?;
+    let system_id = &primary.walsender.system_id;
+    match &record {
+        None => {
+            let source = catalog.accept(None)?;
+            primary.set_up(config, &catalog, |_| false).await?;
+            state::reset(&primary.sql, name, system_id, &source, Some(confirmed)).await?;
+            tracing::info!("adopted slot {name} at {confirmed}, with no backfill");
+        }
+        Some(Record { phase: Phase::Creating, source, .. }) => {
+            state::reset(&primary.sql, name, system_id, source, Some(confirmed)).await?;
+        }
+        Some(Record { witness, .. }) if confirmed > *witness => {
+            return Err(Error::gap(format!(
+                "slot {name} is at {confirmed}, past {witness} where walpost left it, so someone \
+                 else advanced or recreated it"
+            )));
+        }
+        Some(_) => {}
+    }
+    let is_new = |table: &Table| record.as_ref().is_some_and(|record| !record.source.knows(table));
+    let catalog = match catalog.tables.iter().any(is_new) {
+        true => primary.set_up(config, &catalog, is_new).await?,
+        false => catalog,
+    };
+
+    let Primary { walsender, sql } = primary;
+    let (leader, record) = Leader::claim(sql, name).await?;
+    let source = record.source.retarget(&catalog)?;
+    if source != record.source {
+        let kept = |oid| source.tables.iter().any(|table| table.oid == oid);
+        for dropped in record.source.tables.iter().filter(|table| !kept(table.oid)) {
+            tracing::warn!("{} has left WALPOST_TABLE; its events are not relayed", dropped.name);
+        }
+        leader.store_source(&source).await?;
+    }
+    Ok(Hold {
+        walsender_pid: walsender.pid,
+        database: walsender.settings.clone(),
+        stream: Stream::new(walsender),
+        leader,
+        catalog,
+        source,
+        witness: record.witness,
+        snapshot,
+    })
+}

@@ -1,0 +1,118 @@
+//! A table row and the description of its columns, the same from every source.
+
+use std::ops::Range;
+
+use bytes::{BufMut, Bytes};
+use serde::{Deserialize, Serialize};
+
+/// Rows under this size are copied out of the read buffer, so that a small row waiting for Kafka
+/// does not keep a whole buffer alive.
+const SHARE_FROM_BYTES: usize = 256 * 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Relation {
+    pub schema: String,
+    pub name: String,
+    pub columns: Vec<Column>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    /// For a domain, the type under it.
+    pub type_oid: u32,
+}
+
+/// OIDs of built-in types, which are the same on every server.
+pub mod oid {
+    pub const BYTEA: u32 = 17;
+    pub const TIMESTAMP: u32 = 1114;
+    pub const TIMESTAMPTZ: u32 = 1184;
+}
+
+impl Relation {
+    pub fn qualified_name(&self) -> String {
+        format!("{}.{}", self.schema, self.name)
+    }
+
+    pub fn position(&self, column: &str) -> Option<usize> {
+        self.columns.iter().position(|c| c.name == column)
+    }
+}
+
+/// Values as Postgres prints them, kept in pgoutput's tuple encoding: `n` for NULL, or `t`, a
+/// length and the text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Row(Bytes);
+
+impl Row {
+    /// `None` unless `tuple` is exactly `count` well-formed values.
+    pub fn from_tuple(tuple: Bytes, count: usize) -> Option<Row> {
+        let mut values = Values(&tuple);
+        if values.by_ref().count() != count || !values.0.is_empty() {
+            return None;
+        }
+        let small = tuple.len() < SHARE_FROM_BYTES;
+        Some(Row(if small { Bytes::copy_from_slice(&tuple) } else { tuple }))
+    }
+
+    pub fn from_values<'a>(values: impl Iterator<Item = Option<&'a [u8]>> + Clone) -> Row {
+        let size = values.clone().map(|value| value.map_or(1, |text| text.len() + 5)).sum();
+        let mut tuple = Vec::with_capacity(size);
+        for value in values {
+            match value {
+                None => tuple.put_u8(b'n'),
+                Some(text) => {
+                    tuple.put_u8(b't');
+                    tuple.put_u32(text.len() as u32);
+                    tuple.put_slice(text);
+                }
+            }
+        }
+        Row(tuple.into())
+    }
+
+    pub fn values(&self) -> Values<'_> {
+        Values(&self.0)
+    }
+
+    /// Where each value lies in [`Row::as_bytes`].
+    pub fn spans(&self) -> impl Iterator<Item = Option<Range<usize>>> {
+        let mut values = self.values();
+        std::iter::from_fn(move || {
+            let value = values.next()?;
+            let end = self.0.len() - values.0.len();
+            Some(value.map(|text| end - text.len()..end))
+        })
+    }
+
+    /// `None` for NULL and for a column that is not there.
+    pub fn get(&self, position: usize) -> Option<&[u8]> {
+        self.values().nth(position).flatten()
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+#[derive(Clone)]
+pub struct Values<'a>(&'a [u8]);
+
+impl<'a> Iterator for Values<'a> {
+    type Item = Option<&'a [u8]>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (value, rest) = match self.0.split_first()? {
+            (b'n', rest) => (None, rest),
+            (b't', rest) => {
+                let (length, rest) = rest.split_first_chunk()?;
+                let (text, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+                (Some(text), rest)
+            }
+            _ => return None,
+        };
+        self.0 = rest;
+        Some(value)
+    }
+}

@@ -1,0 +1,77 @@
+//! Debezium on a Kafka Connect worker.
+
+use serde_json::{Value, json};
+
+use super::kafka::{Kafka, java};
+use super::postgres::Postgres;
+use super::process::{self, Folder, Process, free_port};
+use super::{http, wait_until};
+
+pub const STRING_CONVERTER: &str = "org.apache.kafka.connect.storage.StringConverter";
+
+/// The heap and the collector of Kafka Connect's own start script.
+const JVM: &[&str] = &["-Xms256m", "-Xmx2g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20"];
+
+pub struct Connect {
+    pub process: Process,
+    port: u16,
+    _folder: Folder,
+}
+
+impl Connect {
+    pub fn start(kafka: &Kafka) -> Connect {
+        let (folder, port) = (Folder::new("connect"), free_port());
+        let settings = format!(
+            "bootstrap.servers={}
+            listeners=http://127.0.0.1:{port}
+            key.converter={STRING_CONVERTER}
+            value.converter={STRING_CONVERTER}
+            offset.storage.file.filename={}/offsets
+            plugin.discovery=service_load",
+            kafka.bootstrap,
+            folder.display(),
+        );
+        let jars = format!("{}/*", process::provide(&["jars", "debezium"]).display());
+        let mut command = java(JVM, &jars);
+        command.arg("org.apache.kafka.connect.cli.ConnectStandalone");
+        command.arg(folder.write("worker.properties", settings));
+        let mut process = Process::spawn(&mut command, folder.join("connect.log"));
+        wait_until("Kafka Connect to start", || {
+            assert_eq!(process.exit_code(), None, "Kafka Connect did not start");
+            http::request(port, "GET", "/health", "").is_some_and(|(status, _)| status == 200)
+        });
+        Connect { process, port, _folder: folder }
+    }
+
+    pub fn add(&self, name: &str, config: &Value) {
+        let path = format!("/connectors/{name}/config");
+        let (status, answer) = http::request(self.port, "PUT", &path, &config.to_string()).unwrap();
+        assert!(status < 300, "{answer}");
+    }
+
+    pub fn remove(&self, name: &str) {
+        let path = format!("/connectors/{name}");
+        let (status, answer) = http::request(self.port, "DELETE", &path, "").unwrap();
+        assert!(status < 300, "{answer}");
+    }
+}
+
+/// A connector with the outbox router, changed by `settings`.
+pub fn connector(postgres: &Postgres, settings: &Value) -> Value {
+    let mut config = json!({
+        "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+        "plugin.name": "pgoutput",
+        "database.hostname": "127.0.0.1",
+        "database.port": postgres.port.to_string(),
+        "database.user": "postgres",
+        "database.password": "unused",
+        "database.dbname": postgres.database,
+        "topic.prefix": "shop",
+        "key.converter": STRING_CONVERTER,
+        "value.converter": STRING_CONVERTER,
+        "transforms": "outbox",
+        "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter",
+    });
+    config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    config
+}

@@ -1,0 +1,112 @@
+//! A loopback TCP proxy that can misbehave.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::process::free_port;
+
+#[derive(Default)]
+struct Link {
+    /// Bytes and even the closing of either end go nowhere.
+    dead: AtomicBool,
+    ends: Vec<TcpStream>,
+}
+
+#[derive(Default)]
+struct Shared {
+    target: AtomicU16,
+    delay: Duration,
+    drop_answers: AtomicBool,
+    links: Mutex<Vec<Arc<Link>>>,
+}
+
+pub struct Proxy {
+    pub port: u16,
+    shared: Arc<Shared>,
+}
+
+impl Proxy {
+    pub fn to(target: u16) -> Proxy {
+        Proxy::with_delay(target, Duration::ZERO)
+    }
+
+    /// `delay` applies in each direction.
+    pub fn with_delay(target: u16, delay: Duration) -> Proxy {
+        let port = free_port();
+        let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
+        let shared = Arc::new(Shared { target: target.into(), delay, ..Shared::default() });
+        let weak = Arc::downgrade(&shared);
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let Some(shared) = weak.upgrade() else { return };
+                if let Ok(server) = TcpStream::connect(("127.0.0.1", shared.target.load(SeqCst))) {
+                    let link = Arc::new(Link { ends: vec![client, server], ..Link::default() });
+                    shared.links.lock().unwrap().push(link.clone());
+                    (0..2).for_each(|from| carry(shared.clone(), link.clone(), from));
+                }
+            }
+        });
+        Proxy { port, shared }
+    }
+
+    /// Closes every connection.
+    pub fn cut(&self) {
+        for link in self.shared.links.lock().unwrap().drain(..) {
+            link.ends.iter().for_each(|end| drop(end.shutdown(Shutdown::Both)));
+        }
+    }
+
+    /// Makes every present connection half-open. New ones work.
+    pub fn strand(&self) {
+        self.shared.links.lock().unwrap().iter().for_each(|link| link.dead.store(true, SeqCst));
+    }
+
+    /// The same for the oldest open connection alone, which is walpost's replication connection.
+    pub fn strand_oldest(&self) {
+        self.shared.links.lock().unwrap()[0].dead.store(true, SeqCst);
+    }
+
+    pub fn drop_answers(&self, drop: bool) {
+        self.shared.drop_answers.store(drop, SeqCst);
+    }
+
+    pub fn redirect(&self, target: u16) {
+        self.shared.target.store(target, SeqCst);
+        self.cut();
+    }
+}
+
+fn carry(shared: Arc<Shared>, link: Arc<Link>, from: usize) {
+    let (queue, queued) = std::sync::mpsc::sync_channel::<(Instant, Vec<u8>)>(256);
+    let (reading, delay) = (link.clone(), shared.delay);
+    let _ = link.ends[from].set_nodelay(true);
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; 64 * 1024];
+        while let Ok(count @ 1..) = (&reading.ends[from]).read(&mut buffer)
+            && queue.send((Instant::now() + delay, buffer[..count].to_vec())).is_ok()
+        {}
+    });
+    std::thread::spawn(move || {
+        let mut to = &link.ends[1 - from];
+        for (due, bytes) in queued {
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            let lost = link.dead.load(SeqCst) || (from == 1 && shared.drop_answers.load(SeqCst));
+            if !lost && to.write_all(&bytes).is_err() {
+                break;
+            }
+        }
+        if !link.dead.load(SeqCst) {
+            link.ends.iter().for_each(|end| drop(end.shutdown(Shutdown::Both)));
+            shared.links.lock().unwrap().retain(|other| !Arc::ptr_eq(other, &link));
+        }
+    });
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.cut();
+    }
+}
