@@ -114,6 +114,7 @@ impl Chosen {
 
 /// The whole of the `walpost` program.
 pub fn main() -> ExitCode {
+    keep_freed_memory();
     let command = Arguments::parse().command.unwrap_or(Command::Run);
     let outcome = Config::new(std::env::vars_os()).and_then(|config| {
         start_logging(&config);
@@ -173,4 +174,15 @@ fn start_logging(config: &Config) {
         .fmt_fields(escaped)
         .log_internal_errors(false)
         .init();
+}
+
+/// By default glibc returns each burst's memory to the kernel and faults it in again for the next,
+/// which is a sixth of the relay's CPU time.
+fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: these only tune the allocator, and no other thread runs yet.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+    }
 }

@@ -1,13 +1,10 @@
 //! A table row and the description of its columns, the same from every source.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use bytes::{BufMut, Bytes};
+use bytes::BufMut;
 use serde::{Deserialize, Serialize};
-
-/// Rows under this size are copied out of the read buffer, so that a small row waiting for Kafka
-/// does not keep a whole buffer alive.
-const SHARE_FROM_BYTES: usize = 256 * 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Relation {
@@ -43,17 +40,14 @@ impl Relation {
 /// Values as Postgres prints them, kept in pgoutput's tuple encoding: `n` for NULL, or `t`, a
 /// length and the text.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Row(Bytes);
+pub struct Row(Arc<[u8]>);
 
 impl Row {
-    /// `None` unless `tuple` is exactly `count` well-formed values.
-    pub fn from_tuple(tuple: Bytes, count: usize) -> Option<Row> {
-        let mut values = Values(&tuple);
-        if values.by_ref().count() != count || !values.0.is_empty() {
-            return None;
-        }
-        let small = tuple.len() < SHARE_FROM_BYTES;
-        Some(Row(if small { Bytes::copy_from_slice(&tuple) } else { tuple }))
+    /// `None` unless `tuple` is exactly `count` well-formed values. It is copied, so that a row
+    /// that waits for Kafka does not keep a whole read buffer alive.
+    pub fn from_tuple(tuple: &[u8], count: usize) -> Option<Row> {
+        let mut values = Values(tuple);
+        (values.by_ref().count() == count && values.0.is_empty()).then(|| Row(tuple.into()))
     }
 
     pub fn from_values<'a>(values: impl Iterator<Item = Option<&'a [u8]>> + Clone) -> Row {

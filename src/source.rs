@@ -89,6 +89,8 @@ pub struct KnownTable {
     pub configured_as: String,
     pub memberships: Vec<String>,
     pub column_types: Vec<u32>,
+    /// It has had a key column, and must not lose it, and its order with it, unnoticed.
+    pub keyed: bool,
     pub leaves: Vec<LeafIdentity>,
     /// Set until the rows that were in the table before the slot are published.
     pub backfill: Option<Backfill>,
@@ -156,6 +158,7 @@ impl Table {
             configured_as: self.configured_as.clone(),
             memberships: self.memberships.clone(),
             column_types: self.relation.columns.iter().map(|column| column.type_oid).collect(),
+            keyed: false,
             leaves: self.leaves.iter().map(|leaf| leaf.identity.clone()).collect(),
             backfill,
         }
@@ -287,7 +290,7 @@ impl Source {
         let mut unseen = Vec::new();
         for (table, now) in catalog.tables.iter().zip(&mut next.tables) {
             if let Some(was) = self.tables.iter().find(|known| known.oid == table.oid) {
-                now.backfill.clone_from(&was.backfill);
+                (now.backfill, now.keyed) = (was.backfill.clone(), was.keyed);
                 unseen.extend(table.unseen(was, now));
             }
         }

@@ -78,13 +78,8 @@ impl<'a> Contender<'a> {
         let started = std::time::Instant::now();
         let relay = match self {
             Contender::Walpost => {
-                let mut walpost =
+                let walpost =
                     walpost.with("SLOT", &slot).with("TOPIC", format!("{slot}.{{aggregate_type}}"));
-                for (name, value) in std::env::vars()
-                    .filter(|(name, _)| name.starts_with("X_") || name.starts_with("WALPOST_"))
-                {
-                    walpost = walpost.with_variable(&name, value);
-                }
                 Running::Walpost(walpost.spawn(&[]))
             }
             Contender::Debezium(connect) => {

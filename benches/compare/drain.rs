@@ -10,8 +10,7 @@ use crate::report::Figure;
 use crate::support::{self, kafka, process};
 
 pub fn load(arena: &Arena, events: usize, per_transaction: usize) {
-    let insert =
-        arena.insert_sql(&format!("generate_series(low, low + {per_transaction} - 1) n"));
+    let insert = arena.insert_sql(&format!("generate_series(low, low + {per_transaction} - 1) n"));
     arena.stack.postgres.run(&format!(
         "DO $$ BEGIN FOR low IN 1..{events} BY {per_transaction} LOOP {insert}; COMMIT; END LOOP; END $$"
     ));

@@ -131,8 +131,7 @@ fn kafka(env: &Variables) -> Result<kafka::settings::Settings> {
         let property = name.to_lowercase().replace('_', ".");
         match property.strip_suffix(".file") {
             _ if matches!(name, "OAUTH_TOKEN" | "OAUTH_TOKEN_FILE" | "OAUTH_TOKEN_COMMAND") => {}
-            // librdkafka's own properties that end in `.file` are all under this name.
-            Some(stem) if !stem.starts_with("sasl.oauthbearer.assertion") => {
+            Some(stem) => {
                 env.secret(&kafka::settings::variable_for(stem))?;
                 let setting = kafka::settings::variable_for(&property);
                 settings.set_from_file(stem, SecretFile { setting, path: value.into() })?;

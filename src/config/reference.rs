@@ -4,6 +4,7 @@ pub struct Setting {
     pub name: &'static str,
     /// Empty if there is none.
     pub default: &'static str,
+    #[cfg_attr(not(test), expect(dead_code))]
     pub meaning: &'static str,
 }
 
@@ -64,4 +65,22 @@ settings! {
         "How much may wait for Kafka's answer, counting 512 bytes extra for each event.";
     DRAIN_TIMEOUT = "25s", "How long a stop may take. Past it walpost exits 1, with nothing lost.";
     LOG_LEVEL = "info", "`error`, `warn`, `info` or `debug`.";
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_manual_has_the_same_table() {
+        let row = |setting: &&super::Setting| {
+            let default = match setting.default {
+                "" => String::new(),
+                default => format!("`{default}` "),
+            };
+            format!("| `{}` | {default}| {} |\n", setting.name, setting.meaning)
+        };
+        let table: String = super::ALL.iter().map(row).collect();
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/settings.md");
+        let manual = std::fs::read_to_string(manual).unwrap();
+        assert!(manual.contains(&format!("---|\n{table}\n")), "docs/settings.md needs:\n{table}");
+    }
 }

@@ -78,12 +78,8 @@ impl<T: Send + Sync> ProducerContext for Context<T> {
     fn delivery(&self, result: &DeliveryResult<'_>, ticket: Box<T>) {
         let outcome = match result {
             Ok(message) => Ok(message.partition()),
-            Err((error, _)) => Err(code_of(error)),
+            Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)),
         };
         self.news().outcomes.push((ticket, outcome));
     }
-}
-
-pub fn code_of(error: &KafkaError) -> RDKafkaErrorCode {
-    error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)
 }

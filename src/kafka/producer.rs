@@ -1,18 +1,17 @@
 //! Sends records with a ticket, and reports each ticket's outcome.
 
-use std::ffi::c_void;
+use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::bindings as sys;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
+use rdkafka::producer::{Producer as _, PurgeConfig};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
-use super::client::{self, Client, Context};
+use super::client::{Client, Context};
 pub use super::client::{News, Outcome};
 use super::credentials;
 use super::settings::{NewTopics, Settings};
@@ -32,6 +31,7 @@ pub struct Producer<T: Send + Sync + 'static> {
     /// `None` only while dropping.
     client: Option<Arc<Client<T>>>,
     events: *mut sys::rd_kafka_queue_t,
+    topics: Vec<*mut sys::rd_kafka_topic_t>,
     credentials: AbortHandle,
     new_topics: Option<NewTopics>,
 }
@@ -75,32 +75,67 @@ impl<T: Send + Sync + 'static> Producer<T> {
         Ok(Producer {
             client: Some(client),
             events,
+            topics: Vec::new(),
             credentials: tokio::spawn(refresh).abort_handle(),
             new_topics: settings.new_topics,
         })
     }
 
     /// Every ticket comes back from [`Producer::poll`], also one that is refused on the spot.
-    /// Returns whether the record was taken.
-    pub fn send(&self, record: Record<'_>, ticket: Box<T>) -> bool {
-        let mut headers = OwnedHeaders::new_with_capacity(record.headers().len());
-        for (name, value) in record.headers() {
-            headers = headers.insert(Header { key: &String::from_utf8_lossy(name), value });
-        }
-        let message = BaseRecord {
-            topic: record.topic(),
-            partition: None,
-            key: record.key(),
-            payload: record.value(),
-            timestamp: None,
-            headers: Some(headers),
-            delivery_opaque: ticket,
+    /// Returns whether the record was taken. The caller numbers its topics from 0.
+    ///
+    /// rdkafka's own `send` allocates the topic's name and searches a list for it each time.
+    pub fn send(&mut self, topic_number: usize, record: Record<'_>, ticket: Box<T>) -> bool {
+        use sys::rd_kafka_vtype_t::*;
+        let raw = |bytes: Option<&[u8]>| bytes.map_or((ptr::null(), 0), |b| (b.as_ptr(), b.len()));
+        let ((key, key_length), (value, value_length)) = (raw(record.key()), raw(record.value()));
+        let topic = self.topic(topic_number, record.topic());
+        let ticket = Box::into_raw(ticket);
+        // SAFETY: librdkafka copies the bytes, and each argument has the type that its tag names.
+        // It owns the headers and the ticket only if it takes the record.
+        let (code, ticket) = unsafe {
+            let headers = sys::rd_kafka_headers_new(record.headers().len());
+            for (name, value) in record.headers() {
+                let (value, length) = raw(value);
+                let (name, name_length) = (name.as_ptr().cast(), name.len() as isize);
+                sys::rd_kafka_header_add(headers, name, name_length, value.cast(), length as isize);
+            }
+            #[rustfmt::skip]
+            let code = sys::rd_kafka_producev(
+                self.client().client().native_ptr(),
+                RD_KAFKA_VTYPE_RKT, topic,
+                RD_KAFKA_VTYPE_MSGFLAGS, sys::RD_KAFKA_MSG_F_COPY,
+                RD_KAFKA_VTYPE_KEY, key, key_length,
+                RD_KAFKA_VTYPE_VALUE, value, value_length,
+                RD_KAFKA_VTYPE_HEADERS, headers,
+                RD_KAFKA_VTYPE_OPAQUE, ticket,
+                RD_KAFKA_VTYPE_END,
+            );
+            if code == sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR {
+                return true;
+            }
+            sys::rd_kafka_headers_destroy(headers);
+            (code, Box::from_raw(ticket))
         };
-        let Err((error, message)) = self.client().send(message) else { return true };
         let context = self.client().context();
-        context.news().outcomes.push((message.delivery_opaque, Err(client::code_of(&error))));
+        context.news().outcomes.push((ticket, Err(code.into())));
         context.wake.notify_one();
         false
+    }
+
+    fn topic(&mut self, number: usize, name: &str) -> *mut sys::rd_kafka_topic_t {
+        if self.topics.len() <= number {
+            self.topics.resize(number + 1, ptr::null_mut());
+        }
+        if self.topics[number].is_null() {
+            let (handle, name) = (self.client().client().native_ptr(), CString::new(name));
+            let name = name.expect("a legal topic holds no NUL");
+            // SAFETY: the client is alive, and `drop` releases the topic before it.
+            let topic = unsafe { sys::rd_kafka_topic_new(handle, name.as_ptr(), ptr::null_mut()) };
+            assert!(!topic.is_null(), "librdkafka takes every legal topic");
+            self.topics[number] = topic;
+        }
+        self.topics[number]
     }
 
     pub fn poll(&self) -> News<T> {
@@ -134,8 +169,11 @@ impl<T: Send + Sync + 'static> Drop for Producer<T> {
     fn drop(&mut self) {
         self.credentials.abort();
         self.recall(true);
-        // SAFETY: the client is still alive, and `events` is not used again.
+        // SAFETY: the client is still alive, and these handles are not used again.
         unsafe {
+            for topic in self.topics.drain(..).filter(|topic| !topic.is_null()) {
+                sys::rd_kafka_topic_destroy(topic);
+            }
             sys::rd_kafka_queue_cb_event_enable(self.events, None, ptr::null_mut());
             sys::rd_kafka_queue_destroy(self.events);
         }

@@ -222,6 +222,9 @@ async fn outlast_open_transactions(wire: &mut Wire, deadline: Duration) -> Resul
 /// What the server refuses here is a time or an id that the user gave, or a row policy.
 fn unreadable(error: Error) -> Error {
     match error.kind() {
+        _ if error.is("42501") => error.context(
+            "cannot read the table (under row-level security the role also needs BYPASSRLS)",
+        ),
         Kind::Other => error.context("cannot read the table").with_kind(Kind::Settings),
         _ => error,
     }

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::connect::{self, within};
 use super::login::Purpose;
+use super::pacing::Pacer;
 use super::settings::Settings;
 use super::sql::Sql;
 use super::wire::Wire;
@@ -71,6 +72,7 @@ pub struct Walsender {
     pub system_id: String,
     pub pid: i32,
     pub settings: Settings,
+    pub(super) pacer: Pacer,
 }
 
 impl Walsender {
@@ -86,7 +88,8 @@ impl Walsender {
             Err(error) if error.is("42601") => return Err(connect::pooler()),
             other => other?,
         };
-        Ok(Walsender { wire, system_id, pid: pid.parse().unwrap_or_default(), settings })
+        let pacer = Pacer::new(wire.socket());
+        Ok(Walsender { pacer, wire, system_id, pid: pid.parse().unwrap_or_default(), settings })
     }
 
     /// Takes the lock under which a slot and its record are made or removed. The server frees it

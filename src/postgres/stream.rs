@@ -67,7 +67,7 @@ impl Stream {
     /// For a walsender whose [`Stream::request`] succeeded.
     pub fn new(walsender: Walsender) -> Stream {
         Stream {
-            pacer: Pacer::new(walsender.wire.socket()),
+            pacer: walsender.pacer,
             wire: walsender.wire,
             transaction: None,
             received: Lsn::ZERO,
@@ -96,7 +96,7 @@ impl Stream {
         self.waiting_since.get_or_insert_with(Instant::now);
         self.pacer.rest(self.wire.socket()).await;
         let bytes = self.wire.fill().await?;
-        self.pacer.count(bytes);
+        self.pacer.count_bytes(bytes);
         self.waiting_since = None;
         Ok(())
     }
@@ -128,7 +128,7 @@ impl Stream {
                     return Ok(None);
                 }
                 pgoutput::Message::Insert { oid, tuple } => {
-                    self.pacer.observe_lag(sent_at.saturating_sub(self.transaction.unwrap_or(0)));
+                    self.pacer.count_event(sent_at.saturating_sub(self.transaction.unwrap_or(0)));
                     return Ok(Some(Item::Insert { oid, tuple }));
                 }
                 pgoutput::Message::Relation { oid, relation } => {

@@ -35,14 +35,24 @@ fn take_string(bytes: &mut Bytes) -> Result<String, Malformed> {
 
 /// Runs every parser over `input`, for the property tests and the fuzzer.
 pub fn parse_everything(input: &[u8]) {
+    let decode = |payload: Bytes| {
+        // The count that the message itself claims, so that the values are read.
+        let columns = payload.get(7).copied().unwrap_or(0).into();
+        if let Ok(pgoutput::Message::Insert { tuple, .. }) = pgoutput::parse(payload)
+            && let Ok(row) = tuple.into_row(columns)
+        {
+            assert_eq!(row.spans().count(), columns);
+        }
+    };
     let body = Bytes::copy_from_slice(input);
     let _ = frame::Notice::parse(body.clone());
+    let _ = frame::parse_parameter(body.clone());
     let _ = frame::parse_data_row(&body);
-    let _ = pgoutput::parse(body);
+    decode(body);
     let mut buffer = input.into();
     while let Ok(Some(frame)) = frame::split(&mut buffer, 1 << 16) {
         if let Ok(replication::Message::Data { payload, .. }) = replication::parse(frame.body) {
-            let _ = pgoutput::parse(payload);
+            decode(payload);
         }
     }
 }

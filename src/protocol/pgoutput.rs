@@ -36,7 +36,7 @@ impl Tuple {
         if usize::from(self.0.try_get_u16()?) != columns {
             return Err(Malformed("a row does not have its table's columns"));
         }
-        Row::from_tuple(self.0, columns).ok_or(Malformed("a row has a broken value"))
+        Row::from_tuple(&self.0, columns).ok_or(Malformed("a row has a broken value"))
     }
 }
 

@@ -158,7 +158,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         } else if !self.recovery.is_active() && lane.step(&pending) == Step::Send {
             lane.sent(pending.key_hash);
             self.in_flight += 1;
-            if !self.ordered.send(record, pending) {
+            if !self.ordered.send(index, record, pending) {
                 self.recovery.begin();
             }
         } else {
@@ -251,7 +251,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
                 Step::Send if !self.recovery.is_active() => {
                     lane.sent(next.key_hash);
                     self.in_flight += 1;
-                    if !self.ordered.send(self.router.route(&next.event.clone()), next) {
+                    if !self.ordered.send(index, self.router.route(&next.event.clone()), next) {
                         self.recovery.begin();
                     }
                 }
@@ -265,7 +265,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
                             self.wake.clone(),
                         )?),
                     };
-                    trial.send(self.router.route(&next.event.clone()), next);
+                    trial.send(index, self.router.route(&next.event.clone()), next);
                 }
                 Step::Reject => {
                     let reason = next.flaw.take().unwrap_or_else(Reason::behind);

@@ -65,7 +65,7 @@ impl<'a> Engine<'a> {
         let mut tick = tokio::time::interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Engine {
-            feed: Feed::new(&hold.catalog, &config.routing)?,
+            feed: hold.feed,
             delivery: Delivery::new(config, &hold.leader, memory.kafka_has_worked).await?,
             config,
             shutdown,

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Goal, Memory, tables};
+use super::tables::{self, Feed};
+use super::{Goal, Memory};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
@@ -29,6 +30,7 @@ pub struct Hold {
     pub stream: Stream,
     pub walsender_pid: i32,
     pub database: Settings,
+    pub feed: Feed,
     pub leader: Leader,
     pub catalog: Catalog,
     pub source: Source,
@@ -208,7 +210,8 @@ async fn lead(primary: Primary, config: &Config, snapshot: Option<Reader>) -> Re
 
     let Primary { walsender, sql } = primary;
     let (leader, record) = Leader::claim(sql, name).await?;
-    let source = record.source.retarget(&catalog)?;
+    let mut source = record.source.retarget(&catalog)?;
+    let feed = Feed::new(&catalog, &mut source, &config.routing)?;
     if source != record.source {
         let kept = |oid| source.tables.iter().any(|table| table.oid == oid);
         for dropped in record.source.tables.iter().filter(|table| !kept(table.oid)) {
@@ -220,6 +223,7 @@ async fn lead(primary: Primary, config: &Config, snapshot: Option<Reader>) -> Re
         walsender_pid: walsender.pid,
         database: walsender.settings.clone(),
         stream: Stream::new(walsender),
+        feed,
         leader,
         catalog,
         source,

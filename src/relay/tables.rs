@@ -58,21 +58,23 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn new(catalog: &Catalog, routing: &route::Settings) -> Result<Feed> {
-        let prepare = |table: &Table| {
+    /// Also notes in `source`, which lists the same tables, which of them have a key.
+    pub fn new(catalog: &Catalog, source: &mut Source, routing: &route::Settings) -> Result<Feed> {
+        let mut tables = Vec::new();
+        for (table, known) in catalog.tables.iter().zip(&mut source.tables) {
             let mut routing = routing.clone();
-            // A table that has a key must not lose it, and its order with it, unnoticed.
-            routing.key.required = plan(table, &routing)?.has_key();
-            if !routing.key.required {
+            routing.key.required |= known.keyed;
+            let plan = plan(table, &routing).map_err(|error| error.with_kind(Kind::Operator))?;
+            (routing.key.required, known.keyed) = (plan.has_key(), plan.has_key());
+            if !known.keyed {
                 tracing::warn!(
                     "{} has no key column, so its records have no key and no order. Name one in \
                      WALPOST_COLUMN_KEY",
                     table.name
                 );
             }
-            Ok((table.clone(), routing))
-        };
-        let tables = catalog.tables.iter().map(prepare).collect::<Result<_>>()?;
+            tables.push((table.clone(), routing));
+        }
         Ok(Feed { tables, plans: HashMap::new() })
     }
 

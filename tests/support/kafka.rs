@@ -1,5 +1,6 @@
 //! Apache Kafka in KRaft mode.
 
+use std::ffi::CString;
 use std::process::Command;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
@@ -80,6 +81,11 @@ impl Record {
 impl Kafka {
     pub fn start(settings: &str) -> Kafka {
         Kafka::start_with(&Options { settings, ..Options::default() })
+    }
+
+    /// A cluster that someone else runs.
+    pub fn at(bootstrap: String) -> Kafka {
+        Kafka { nodes: Vec::new(), jvm: Vec::new(), folder: Folder::new("kafka"), bootstrap }
     }
 
     /// The first broker is also the only controller.
@@ -184,6 +190,49 @@ impl Kafka {
         let results = self
             .administer(async |admin| admin.alter_configs([&change], &AdminOptions::new()).await);
         results.unwrap().remove(0).unwrap();
+    }
+
+    /// Adds an ACL, for which rdkafka has no safe call.
+    pub fn allow(&self, user: &str, operation: &str, topic: &str) {
+        use rdkafka::bindings::{rd_kafka_AclOperation_t as Operation, *};
+        let operation = match operation {
+            "DESCRIBE" => Operation::RD_KAFKA_ACL_OPERATION_DESCRIBE,
+            "WRITE" => Operation::RD_KAFKA_ACL_OPERATION_WRITE,
+            other => panic!("no such operation: {other}"),
+        };
+        let [topic, user] =
+            [topic.to_owned(), format!("User:{user}")].map(|s| CString::new(s).unwrap());
+        let client = self.consumer();
+        // SAFETY: the client outlives the calls, and each object is destroyed after its last use.
+        unsafe {
+            let mut binding = rd_kafka_AclBinding_new(
+                rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC,
+                topic.as_ptr(),
+                rd_kafka_ResourcePatternType_t::RD_KAFKA_RESOURCE_PATTERN_LITERAL,
+                user.as_ptr(),
+                c"*".as_ptr(),
+                operation,
+                rd_kafka_AclPermissionType_t::RD_KAFKA_ACL_PERMISSION_TYPE_ALLOW,
+                std::ptr::null_mut(),
+                0,
+            );
+            let queue = rd_kafka_queue_new(client.client().native_ptr());
+            rd_kafka_CreateAcls(
+                client.client().native_ptr(),
+                &mut binding,
+                1,
+                std::ptr::null(),
+                queue,
+            );
+            let answer = rd_kafka_queue_poll(queue, -1);
+            assert_eq!(
+                rd_kafka_event_error(answer),
+                rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR
+            );
+            rd_kafka_event_destroy(answer);
+            rd_kafka_AclBinding_destroy(binding);
+            rd_kafka_queue_destroy(queue);
+        }
     }
 
     /// The leader of each partition.

@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 pub mod certificates;
+pub mod chaos;
 pub mod debezium;
 pub mod http;
 pub mod kafka;

@@ -1,0 +1,17 @@
+//! The real binary against real Postgres and real Kafka.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod backfill;
+mod connections;
+mod crashes;
+mod failover;
+mod gaps;
+mod kafka_security;
+mod outages;
+mod parking;
+mod positions;
+mod records;
+mod repair;
+mod setup;
