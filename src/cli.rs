@@ -1,7 +1,6 @@
 //! Arguments, logging and the exit code.
 
 use std::io::Write;
-use std::process::ExitCode;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
@@ -113,7 +112,15 @@ impl Chosen {
 }
 
 /// The whole of the `walpost` program.
-pub fn main() -> ExitCode {
+pub fn main() -> ! {
+    let code = run();
+    let _ = std::io::stdout().flush();
+    // SAFETY: `_exit` has no preconditions. A plain exit would free OpenSSL's tables under
+    // librdkafka's threads, which may still be running.
+    unsafe { libc::_exit(code.into()) }
+}
+
+fn run() -> u8 {
     keep_freed_memory();
     let command = Arguments::parse().command.unwrap_or(Command::Run);
     let outcome = Config::new(std::env::vars_os()).and_then(|config| {
@@ -124,13 +131,13 @@ pub fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome else { return 0 };
     let mut stderr = std::io::stderr();
     let _ = writeln!(stderr, "walpost: {}", text::printable(&error.to_string()));
     for line in error.sql().into_iter().flat_map(str::lines) {
         let _ = writeln!(stderr, "{}", text::printable(line));
     }
-    ExitCode::from(error.exit_code())
+    error.exit_code()
 }
 
 async fn execute(command: Command, config: &Config) -> Result<()> {

@@ -184,7 +184,7 @@ pub fn login_failure(error: Error) -> Error {
         pooler()
     } else if message.contains("idle_session_timeout") {
         Error::operator("walpost needs Postgres 14 or later")
-    } else if message.contains("max_wal_senders (currently 0)") {
+    } else if message.contains("max_wal_senders") && message.contains("(currently 0)") {
         super::server::needs_logical_wal("minimal")
     } else if error.is("42501") {
         Error::refused(format!(
