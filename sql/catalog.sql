@@ -1,15 +1,34 @@
 -- The publication $1 and the tables $2, as one JSON value. It takes no lock on any table, so it
 -- answers while a migration holds one. Columns that older servers lack are read through to_jsonb.
-WITH wanted AS (
-    SELECT w.name, w.place, c.oid
-    FROM unnest($2::text[]) WITH ORDINALITY AS w (name, place)
-    LEFT JOIN pg_class c ON c.oid = to_regclass(w.name) AND c.relkind IN ('r', 'p')
+WITH asked AS (
+    -- A name; or a pattern that a table may (~), must (&~) or must not (!~) match.
+    SELECT name, place, substring(name FROM '^[!&]?~') AS sign,
+        '^(?:' || substring(name FROM '^[!&]?~(.*)') || ')$' AS pattern
+    FROM unnest($2::text[]) WITH ORDINALITY AS a (name, place)
+), matched AS (
+    SELECT a.name, a.place, c.oid, c.relispartition
+    FROM asked a, pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
+        concat(n.nspname, '.', c.relname) AS whole
+    WHERE EXISTS (SELECT FROM asked WHERE sign = '~') AND a.sign = '~' AND whole ~* a.pattern
+        AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't'
+        AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'walpost')
+        AND NOT EXISTS (SELECT FROM asked other WHERE other.sign IN ('&~', '!~')
+                        AND (whole ~* other.pattern) = (other.sign = '!~'))
+), wanted AS (
+    SELECT a.name, a.place, c.oid
+    FROM asked a LEFT JOIN pg_class c ON c.relkind IN ('r', 'p')
+        AND c.oid = CASE WHEN a.sign IS NULL THEN to_regclass(a.name) END
+    WHERE a.sign IS NULL
+    UNION ALL
+    SELECT name, place, oid FROM matched m
+    WHERE NOT (m.relispartition AND pg_partition_root(m.oid) IN (SELECT oid FROM matched))
 ), pub AS (
     SELECT p.*, p.xmin::text AS version, to_jsonb(p) ->> 'pubgencols' = 's' AS generated
     FROM pg_publication p WHERE p.pubname = $1::text
 )
 SELECT json_build_object(
     'publication_name', $1::text,
+    'configured', $2::text[],
     'publication', (
         SELECT json_build_object(
             'oid', oid::bigint, 'version', version, 'inserts', pubinsert, 'via_root', pubviaroot,
@@ -23,7 +42,6 @@ SELECT json_build_object(
             'configured_as', w.name,
             'relation', json_build_object(
                 'schema', n.nspname, 'name', c.relname, 'columns', attributes.columns),
-            'domains', attributes.domains,
             'unpublished_columns', attributes.unpublished,
             'partitioned', c.relkind = 'p',
             'has_heirs', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
@@ -65,23 +83,31 @@ SELECT json_build_object(
         LEFT JOIN pg_publication_rel r ON r.prpubid = pub.oid AND r.prrelid = c.oid
         CROSS JOIN LATERAL (
             SELECT
-                coalesce(json_agg(json_build_object('name', attname, 'type_oid', base.oid::bigint)
-                    ORDER BY attnum), '[]') AS columns,
-                coalesce(jsonb_object_agg(atttypid, base.oid::bigint)
-                    FILTER (WHERE atttypid <> base.oid), '{}') AS domains,
+                coalesce(json_agg(json_build_object(
+                    'name', attname, 'type_oid', atttypid::bigint, 'type_name', base.typname,
+                    'is_array', base.is_array, 'modifier', base.modifier,
+                    'nullable', NOT attnotnull,
+                    'default', (SELECT pg_get_expr(adbin, 0) FROM pg_attrdef
+                                WHERE adrelid = c.oid AND adnum = attnum AND attgenerated = ''),
+                    'labels', (SELECT json_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum
+                               WHERE enumtypid = base.oid)) ORDER BY attnum), '[]') AS columns,
                 coalesce(array_agg(attname) FILTER (WHERE NOT CASE
                     WHEN to_jsonb(r) ->> 'prattrs' IS NOT NULL
                         THEN to_jsonb(r) -> 'prattrs' @> to_jsonb(attnum)
                     ELSE attgenerated = '' OR attgenerated = 's' AND pub.generated IS TRUE END),
                     '{}') AS unpublished
             FROM pg_attribute CROSS JOIN LATERAL (
-                WITH RECURSIVE chain (oid, under) AS (
-                    SELECT oid, typbasetype FROM pg_type WHERE oid = atttypid
+                -- Down through domains and arrays.
+                WITH RECURSIVE chain (oid, is_array, modifier, depth) AS (
+                    SELECT atttypid, false, atttypmod, 0
                     UNION ALL
-                    SELECT t.oid, t.typbasetype FROM chain JOIN pg_type t ON t.oid = chain.under
+                    SELECT CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.typelem END,
+                        is_array OR t.typtype <> 'd', greatest(modifier, t.typtypmod), depth + 1
+                    FROM chain JOIN pg_type t USING (oid)
+                    WHERE t.typtype = 'd' OR t.typelem <> 0 AND t.typlen = -1
                 )
-                SELECT oid FROM chain WHERE under = 0
+                SELECT chain.*, typname FROM chain JOIN pg_type USING (oid) ORDER BY depth DESC LIMIT 1
             ) base
             WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
         ) attributes
-        ORDER BY w.place))
+        ORDER BY w.place, c.oid))

@@ -26,7 +26,7 @@ CREATE TABLE IF NOT EXISTS walpost.parked (
     seq          bigint      GENERATED ALWAYS AS IDENTITY,
     -- Of the table, id and payload, so that a replayed event is parked once.
     digest       bytea       NOT NULL,
-    event_id     text,
+    event_id     bytea,
     topic        text        NOT NULL,
     key          bytea,
     -- A digest of the topic and key; NULL for a NULL key, which has no order to keep.
@@ -37,8 +37,9 @@ CREATE TABLE IF NOT EXISTS walpost.parked (
     reason       text        NOT NULL,
     request      text        CHECK (request IN ('retry', 'discard')),
     parked_at    timestamptz NOT NULL DEFAULT clock_timestamp(),
-    -- The row: its table and columns, and each value as Postgres prints it.
-    relation     jsonb       NOT NULL,
+    -- The row: its table and columns as JSON, and each value as Postgres prints it. Users' text
+    -- is bytea here, because a logical message can hold what the database's encoding cannot.
+    relation     bytea       NOT NULL,
     row_values   bytea[]     NOT NULL,
     bytes        bigint      NOT NULL,
     PRIMARY KEY (slot, seq),
@@ -54,7 +55,7 @@ CREATE INDEX IF NOT EXISTS parked_request ON walpost.parked (slot) WHERE request
 CREATE TABLE IF NOT EXISTS walpost.discarded (
     slot         text        NOT NULL REFERENCES walpost.relay ON DELETE CASCADE,
     digest       bytea       NOT NULL,
-    event_id     text,
+    event_id     bytea,
     discarded_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     PRIMARY KEY (slot, digest)
 );

@@ -4,8 +4,8 @@ use std::io::Write;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
-use crate::commands::{init, parked, repair, replay};
-use crate::config::Config;
+use crate::commands::{init, migrate, parked, repair, replay};
+use crate::config::{Config, Origins};
 use crate::error::Result;
 use crate::postgres::parked::Request;
 use crate::relay::{self, Goal};
@@ -39,6 +39,8 @@ enum Command {
         #[arg(long)]
         print_sql: bool,
     },
+    /// Print a Debezium configuration as plain WALPOST_* variables
+    Migrate,
     /// Work on events that could not be published
     #[command(subcommand)]
     Parked(Parked),
@@ -123,7 +125,8 @@ pub fn main() -> ! {
 fn run() -> u8 {
     keep_freed_memory();
     let command = Arguments::parse().command.unwrap_or(Command::Run);
-    let outcome = Config::new(std::env::vars_os()).and_then(|config| {
+    let mut origins = Origins::default();
+    let outcome = Config::new(std::env::vars_os(), &mut origins).and_then(|config| {
         start_logging(&config);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(execute(command, &config));
@@ -132,6 +135,7 @@ fn run() -> u8 {
         outcome
     });
     let Err(error) = outcome else { return 0 };
+    let error = origins.explain(error);
     let mut stderr = std::io::stderr();
     let _ = writeln!(stderr, "walpost: {}", text::printable(&error.to_string()));
     for line in error.sql().into_iter().flat_map(str::lines) {
@@ -143,6 +147,9 @@ fn run() -> u8 {
 async fn execute(command: Command, config: &Config) -> Result<()> {
     match command {
         Command::Run => {
+            for note in config.migration.iter().flat_map(|migration| &migration.notes) {
+                tracing::info!("{note}");
+            }
             config.database()?;
             relay::run(config, Goal::Relay, &Shutdown::on_signals()?).await
         }
@@ -150,6 +157,7 @@ async fn execute(command: Command, config: &Config) -> Result<()> {
             init::print_sql(config);
             Ok(())
         }
+        Command::Migrate => migrate::run(config),
         Command::Init { print_sql: false } => init::run(config).await,
         Command::Parked(Parked::List { json }) => parked::list(config, json).await,
         Command::Parked(Parked::Retry(chosen)) => {

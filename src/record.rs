@@ -21,6 +21,10 @@ pub struct Draft {
     pub key: Part,
     pub value: Part,
     pub headers: Vec<(Part, Part)>,
+    /// `None` leaves it to the key.
+    pub partition: Option<i32>,
+    /// Milliseconds since 1970. `None` is the time of sending.
+    pub timestamp: Option<i64>,
     /// Why the record cannot be published as it is. It never quotes the payload.
     pub defect: Option<String>,
     made: Vec<u8>,
@@ -30,6 +34,7 @@ impl Draft {
     pub fn clear(&mut self) {
         self.topic.clear();
         (self.key, self.value, self.defect) = (Part::Null, Part::Null, None);
+        (self.partition, self.timestamp) = (None, None);
         self.headers.clear();
         self.made.clear();
         self.made.shrink_to(1 << 20);
@@ -82,6 +87,14 @@ impl<'a> Record<'a> {
     pub fn headers(self) -> impl ExactSizeIterator<Item = (&'a [u8], Option<&'a [u8]>)> {
         let pairs = self.draft.headers.iter();
         pairs.map(move |(name, value)| (self.bytes(name).unwrap_or_default(), self.bytes(value)))
+    }
+
+    pub fn partition(&self) -> Option<i32> {
+        self.draft.partition
+    }
+
+    pub fn timestamp(&self) -> Option<i64> {
+        self.draft.timestamp
     }
 
     pub fn defect(&self) -> Option<&'a str> {

@@ -11,9 +11,12 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// Cuts a name that is illegal for its length, so that it fits an index.
+    /// An illegal name is escaped and cut, so that it fits any database's index, and stays illegal.
     pub fn new(topic: &str, key: Option<&[u8]>) -> Queue {
-        Queue { topic: topic.chars().take(300).collect(), key: key.map(<[u8]>::to_vec) }
+        Queue {
+            topic: text::ascii(topic).chars().take(300).collect(),
+            key: key.map(<[u8]>::to_vec),
+        }
     }
 
     pub fn digest(&self) -> Option<Vec<u8>> {

@@ -11,20 +11,44 @@ pub struct Relation {
     pub schema: String,
     pub name: String,
     pub columns: Vec<Column>,
+    /// Why its rows must not be published, under any settings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub defect: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
-    /// For a domain, the type under it.
+    /// As declared, which is what the stream gives.
     pub type_oid: u32,
+    /// Of the type under a domain, or of an array's elements.
+    pub type_name: String,
+    pub is_array: bool,
+    /// A length, precision or scale in Postgres's packed form, or -1.
+    pub modifier: i32,
+    pub nullable: bool,
+    /// As SQL.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default: Option<String>,
+    /// Of an enum.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Vec<String>>,
 }
 
-/// OIDs of built-in types, which are the same on every server.
-pub mod oid {
-    pub const BYTEA: u32 = 17;
-    pub const TIMESTAMP: u32 = 1114;
-    pub const TIMESTAMPTZ: u32 = 1184;
+impl Column {
+    /// One of which nothing more is known.
+    pub fn plain(name: &str, type_name: &str) -> Column {
+        Column {
+            name: name.to_owned(),
+            type_oid: 0,
+            type_name: type_name.to_owned(),
+            is_array: false,
+            modifier: -1,
+            nullable: true,
+            default: None,
+            labels: None,
+        }
+    }
 }
 
 impl Relation {

@@ -8,10 +8,15 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::row::Relation;
 
+pub fn is_pattern(configured: &str) -> bool {
+    ["~", "&~", "!~"].iter().any(|sign| configured.starts_with(sign))
+}
+
 /// The catalog now.
 #[derive(Debug, Deserialize)]
 pub struct Catalog {
     pub publication_name: String,
+    pub configured: Vec<String>,
     pub publication: Option<Publication>,
     pub tables: Vec<Table>,
     /// Configured names that match no table.
@@ -36,8 +41,6 @@ pub struct Table {
     pub name: String,
     pub configured_as: String,
     pub relation: Relation,
-    /// The type under each domain that a column has.
-    pub domains: HashMap<u32, u32>,
     pub partitioned: bool,
     pub has_heirs: bool,
     /// The publication gives its rows under a parent's name.
@@ -184,6 +187,10 @@ impl Table {
 }
 
 impl Catalog {
+    pub fn table_names(&self) -> Vec<String> {
+        self.tables.iter().map(|table| table.name.clone()).chain(self.missing.clone()).collect()
+    }
+
     pub fn require_tables(&self) -> Result<()> {
         match self.missing.first() {
             Some(name) => Err(Error::settings(format!(
@@ -221,7 +228,7 @@ impl Source {
         self.tables.iter().any(|known| {
             known.oid == table.oid
                 || known.name == table.name
-                || known.configured_as == table.configured_as
+                || (known.configured_as == table.configured_as && !is_pattern(&known.configured_as))
         })
     }
 
@@ -248,6 +255,16 @@ impl Source {
                  which does not exist)",
                 catalog.missing.join(", ")
             ));
+        }
+        let is_unmatched = |known: &&KnownTable| {
+            let replaced = catalog.tables.iter().any(|table| table.name == known.name);
+            is_pattern(&known.configured_as)
+                && catalog.configured.contains(&known.configured_as)
+                && !replaced
+        };
+        if let Some(KnownTable { name, .. }) = self.tables.iter().filter(absent).find(is_unmatched)
+        {
+            return Some(format!("table {name} was dropped or renamed"));
         }
         let Some(publication) = &catalog.publication else {
             return Some(format!("publication {name} was dropped"));

@@ -21,6 +21,18 @@ pub fn printable(text: &str) -> String {
     out
 }
 
+/// Escapes all but printable ASCII, which every database can store.
+pub fn ascii(text: &str) -> String {
+    text.chars().fold(String::new(), |mut out, c| {
+        if (' '..='~').contains(&c) {
+            out.push(c)
+        } else {
+            out.extend(c.escape_default())
+        }
+        out
+    })
+}
+
 /// A value from a row, such as an id: quoted, escaped and cut to a readable length.
 pub fn quoted(value: Option<&[u8]>) -> String {
     let Some(value) = value else { return "NULL".to_owned() };
@@ -47,6 +59,15 @@ pub fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
     chosen.map(|(_, choice)| *choice).ok_or_else(|| {
         let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
         format!("expected one of {}", names.join(", "))
+    })
+}
+
+/// A pattern that must match all of a text.
+pub fn whole_match(pattern: &str) -> Result<regex::Regex, String> {
+    regex::Regex::new(&format!("^(?:{pattern})$")).map_err(|error| {
+        let reason = error.to_string();
+        let reason = reason.lines().last().unwrap_or_default();
+        format!("the regular expression is not supported ({reason})")
     })
 }
 

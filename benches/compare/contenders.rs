@@ -80,10 +80,15 @@ impl<'a> Contender<'a> {
             Contender::Walpost => {
                 let walpost =
                     walpost.with("SLOT", &slot).with("TOPIC", format!("{slot}.{{aggregate_type}}"));
+                let walpost = arena
+                    .case
+                    .walpost
+                    .iter()
+                    .fold(walpost, |all, (name, value)| all.with(name, value));
                 Running::Walpost(walpost.spawn(&[]))
             }
             Contender::Debezium(connect) => {
-                let tuned = json!({
+                let mut tuned = json!({
                     "slot.name": slot,
                     "publication.name": "walpost",
                     "publication.autocreate.mode": "disabled",
@@ -102,6 +107,7 @@ impl<'a> Contender<'a> {
                     "producer.override.batch.size": "500000",
                     "producer.override.linger.ms": if steady { "0" } else { "5" },
                 });
+                arena.case.debezium.iter().for_each(|(name, value)| tuned[name] = json!(value));
                 connect.add(&slot, &debezium::connector(postgres, &tuned));
                 Running::Debezium(connect)
             }
@@ -125,7 +131,12 @@ impl Heat<'_> {
             Running::Walpost(relay) => drop(relay.stop()),
             Running::Debezium(connect) => connect.remove(&self.slot),
         }
-        crate::support::ledger::tally(postgres, "outbox_event", kafka, &self.topic).assert_sound();
+        // A converted value is not the payload, so only ids and keys are compared then.
+        let rows = match self.arena.case.walpost.iter().any(|(name, _)| *name == "VALUE_FORMAT") {
+            true => "(SELECT id, aggregate_id, NULL AS payload, seq FROM outbox_event) keys",
+            false => "outbox_event",
+        };
+        crate::support::ledger::tally(postgres, rows, kafka, &self.topic).assert_sound();
         postgres.wait_for_free_slot();
         postgres.run(&format!("SELECT pg_drop_replication_slot('{}')", self.slot));
         kafka.delete_topic(&self.topic);

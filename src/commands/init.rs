@@ -10,24 +10,21 @@ use crate::source::Table;
 
 /// Needs no connection, so that the SQL can be had before the role exists.
 pub fn print_sql(config: &Config) {
-    let names = &config.names;
-    for table in &names.tables {
+    let (names, tables) = (&config.names, config.names.plain_tables());
+    for table in &tables {
         say_lines(&(schema::outbox_table(table) + "\n"));
     }
     say_lines(&(schema::STATE.to_owned() + "\n"));
-    say_lines(
-        &(schema::unless_present(&schema::publication(&names.publication, &names.tables)) + "\n"),
-    );
+    say_lines(&(schema::unless_present(&schema::publication(&names.publication, &tables)) + "\n"));
     let role = config.database().map_or("walpost", |database| &database.user);
-    say_lines(&schema::grants(role, &names.tables));
+    say_lines(&schema::grants(role, &tables));
 }
 
 pub async fn run(config: &Config) -> Result<()> {
     let (database, names) = (config.database()?, &config.names);
     let sql = Sql::connect(database).await?;
-    let grants = schema::grants(&database.user, &names.tables);
-
     let mut catalog = catalog::read(&sql, names).await?;
+    let grants = schema::grants(&database.user, &catalog.table_names());
     for table in &catalog.tables {
         tables::plan(table, &config.routing)?;
     }

@@ -1,6 +1,7 @@
 //! The commands other than `run`.
 
 pub mod init;
+pub mod migrate;
 pub mod parked;
 pub mod repair;
 pub mod replay;

@@ -74,7 +74,7 @@ pub async fn recover(config: &Config, recovery: &Recovery) -> Result<()> {
     let (mut primary, slot, record) = take_over(config).await?;
     server::read(&primary.sql).await?.require_safe()?;
     let name = &config.names.slot;
-    let grants = schema::grants(&primary.walsender.settings.user, &config.names.tables);
+    let grants = schema::grants(&primary.walsender.settings.user, &catalog.table_names());
     schema::apply(&primary.sql, &schema::mending(&catalog), &grants).await?;
     let catalog = primary
         .set_up(config, &catalog::read(&primary.sql, &config.names).await?, |_| true)
@@ -212,9 +212,12 @@ async fn slot_holds_events(config: &Config, primary: &Primary, catalog: &Catalog
             .await
             .unwrap_or(Ok(()))?;
         while let Some(item) = stream.next()? {
-            if let Item::Insert { oid, .. } = item
-                && catalog.tables.iter().any(|table| table.oid == oid)
-            {
+            let is_event = match item {
+                Item::Insert { oid, .. } => catalog.tables.iter().any(|table| table.oid == oid),
+                Item::Logical(message) => config.message_prefixes.accept(&message.prefix),
+                _ => false,
+            };
+            if is_event {
                 return Ok(true);
             }
         }

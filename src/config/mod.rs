@@ -1,23 +1,26 @@
 //! From environment variables to each module's own settings.
 
+mod debezium;
+mod kafka;
 pub mod reference;
+mod routing;
 mod variables;
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use self::reference::{self as names, Setting};
+pub use self::debezium::{Migration, Origins};
+use self::reference as names;
 use self::variables::{Variables, split_list};
 use crate::error::{Error, Result};
-use crate::kafka::settings::NewTopics;
 use crate::postgres::catalog::Names;
 use crate::postgres::conninfo::{self, Parameters};
 use crate::postgres::{self, reader};
 use crate::relay::parking;
-use crate::route::{self, Choice};
-use crate::secret::{Secret, SecretFile};
-use crate::{kafka, publisher};
+use crate::secret::Secret;
+use crate::{publisher, route, source};
 
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3600);
@@ -27,7 +30,11 @@ pub struct Config {
     database: Option<postgres::settings::Settings>,
     publishing: publisher::Settings,
     pub names: Names,
-    pub routing: route::Settings,
+    pub routing: Arc<route::Settings>,
+    pub message_prefixes: route::message::Prefixes,
+    pub backfill: bool,
+    /// Present if a Debezium configuration is in use.
+    pub migration: Option<Migration>,
     pub reading: reader::Columns,
     pub parking: parking::Settings,
     pub drain_timeout: Duration,
@@ -35,20 +42,18 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn new(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Config> {
-        let env = Variables::new(variables)?;
-        let column = |setting: &Setting| {
-            let names = split_list(env.text(setting)).into_iter();
-            Choice {
-                setting: setting.name,
-                names: names.map(|name| name.trim_matches('"').to_owned()).collect(),
-                required: env.given(setting).is_some(),
-            }
-        };
+    pub fn new(
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+        origins: &mut Origins,
+    ) -> Result<Config> {
+        let mut env = Variables::new(variables)?;
+        let migration = debezium::apply(&mut env, origins)?;
+        let column = |setting| routing::column(&env, setting);
+        let message_prefixes = env.parse(names::MESSAGE_PREFIX, routing::prefixes)?;
         Ok(Config {
             database: database(&env)?,
             publishing: publisher::Settings {
-                kafka: kafka(&env)?,
+                kafka: kafka::read(&env)?,
                 max_in_flight_bytes: env.bytes(names::MAX_IN_FLIGHT)?,
                 topic_grace: env.duration(names::TOPIC_GRACE, Duration::ZERO..=24 * HOUR)?,
             },
@@ -56,16 +61,12 @@ impl Config {
                 slot: env.parse(names::SLOT, slot_name)?,
                 publication: env.parse(names::PUBLICATION, identifier)?,
                 tables: env.parse(names::TABLE, table_names)?,
+                reads_messages: !message_prefixes.include.is_empty(),
             },
-            routing: route::Settings {
-                topic: env.parse(names::TOPIC, str::parse)?,
-                id: column(names::COLUMN_ID),
-                key: column(names::COLUMN_KEY),
-                payload: column(names::COLUMN_PAYLOAD),
-                event_type: column(names::COLUMN_EVENT_TYPE),
-                occurred_at: column(names::COLUMN_OCCURRED_AT),
-                headers: column(names::COLUMN_HEADERS),
-            },
+            routing: Arc::new(routing::read(&env)?),
+            message_prefixes,
+            backfill: env.flag(names::BACKFILL)?,
+            migration,
             reading: reader::Columns {
                 sequence: column(names::COLUMN_SEQUENCE),
                 status: column(names::COLUMN_STATUS),
@@ -124,35 +125,6 @@ fn database(env: &Variables) -> Result<Option<postgres::settings::Settings>> {
     build().map_err(|why| Error::settings(format!("{origin}: {why}")))
 }
 
-fn kafka(env: &Variables) -> Result<kafka::settings::Settings> {
-    let mut settings = kafka::settings::Settings::default();
-    settings.oauth_token = env.secret("WALPOST_KAFKA_OAUTH_TOKEN")?;
-    for (name, value) in env.under(kafka::settings::PREFIX) {
-        let property = name.to_lowercase().replace('_', ".");
-        match property.strip_suffix(".file") {
-            _ if matches!(name, "OAUTH_TOKEN" | "OAUTH_TOKEN_FILE" | "OAUTH_TOKEN_COMMAND") => {}
-            Some(stem) => {
-                env.secret(&kafka::settings::variable_for(stem))?;
-                let setting = kafka::settings::variable_for(&property);
-                settings.set_from_file(stem, SecretFile { setting, path: value.into() })?;
-            }
-            _ => settings.set(&property, value)?,
-        }
-    }
-    let count = |setting, most| match env.given(setting) {
-        None => Ok(None),
-        Some("-1") => Ok(Some(-1)),
-        Some(_) => env.number(setting, 1..=most).map(|number| Some(number as i32)),
-    };
-    let partitions = count(names::TOPIC_PARTITIONS, 100_000)?;
-    let replication = count(names::TOPIC_REPLICATION, 1_000)?;
-    settings.new_topics = partitions.or(replication).map(|_| NewTopics {
-        partitions: partitions.unwrap_or(-1),
-        replication: replication.unwrap_or(-1),
-    });
-    Ok(settings)
-}
-
 fn slot_name(name: &str) -> Result<String, String> {
     if !name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_') {
         return Err("a slot's name may hold only lower-case letters, digits and _".to_owned());
@@ -167,7 +139,7 @@ fn identifier(name: &str) -> Result<String, String> {
     Ok(name.to_owned())
 }
 
-/// These go into SQL as they are, so each must be a name and nothing else.
+/// Names go into SQL as they are, so each must be a name and nothing else.
 fn table_names(list: &str) -> Result<Vec<String>, String> {
     let is_name = |name: &String| {
         let plain = |c: char| c.is_alphanumeric() || matches!(c, '_' | '$' | '.');
@@ -175,7 +147,7 @@ fn table_names(list: &str) -> Result<Vec<String>, String> {
         pieces.len() % 2 == 1 && pieces.iter().step_by(2).all(|piece| piece.chars().all(plain))
     };
     let names = split_list(list);
-    if names.is_empty() || !names.iter().all(is_name) {
+    if !names.iter().all(|name| source::is_pattern(name) || is_name(name)) {
         return Err(
             r#"expected names such as outbox_event, shop.outbox or "Order Events""#.to_owned()
         );

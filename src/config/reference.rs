@@ -36,14 +36,23 @@ settings! {
          `WALPOST_KAFKA_A_B_FILE` reads it from a file.";
     KAFKA_OAUTH_TOKEN_FILE = "", "A file that holds the token for SASL OAUTHBEARER.";
     KAFKA_OAUTH_TOKEN_COMMAND = "", "A shell command that prints that token.";
-    TABLE = "outbox_event", "One or more tables, comma-separated, as SQL would name them.";
+    KAFKA_SSL_TRUSTSTORE_LOCATION = "", "A PKCS #12 file of trusted authorities, as Java uses.";
+    KAFKA_SSL_TRUSTSTORE_PASSWORD = "", "Its password.";
+    DEBEZIUM_CONFIG = "", "A Debezium configuration, which `WALPOST_*` variables override.";
+    TABLE = "outbox_event",
+        "One or more tables, comma-separated, as SQL would name them, or patterns. `-` for none.";
+    MESSAGE_PREFIX = "", "Logical messages with these prefixes, or patterns, are events.";
+    BACKFILL = "true", "Whether a first start publishes the rows that are already there.";
     SLOT = "walpost", "The replication slot.";
     PUBLICATION = "walpost", "The publication.";
     TOPIC = "outbox.event.{aggregate_type}", "The topic: a template over any columns.";
+    TOPIC_REGEX = "", "If it matches all of that text, `WALPOST_TOPIC_REPLACEMENT` replaces it.";
+    TOPIC_REPLACEMENT = "", "May use the groups, as `${name}` or `$1`.";
     TOPIC_PARTITIONS = "",
         "Makes walpost create missing topics, with this many partitions (-1: the broker's default).";
     TOPIC_REPLICATION = "",
         "Makes walpost create missing topics, with this many replicas (-1: the broker's default).";
+    TOPIC_RULES = "", "Makes walpost create missing topics, with settings that depend on their names.";
     TOPIC_GRACE = "10s",
         "How long a reachable cluster may call a topic missing or denied before its events count \
          as bad.";
@@ -53,10 +62,31 @@ settings! {
     COLUMN_EVENT_TYPE = "event_type", "The `event_type` header.";
     COLUMN_OCCURRED_AT = "occurred_at", "The `occurred_at` header.";
     COLUMN_HEADERS = "headers", "A JSON object of further headers.";
+    COLUMN_TRACE = "", "A W3C trace context, carried into the headers.";
+    COLUMN_PARTITION = "", "An integer that picks the partition. NULL leaves it to the key.";
+    COLUMN_TIMESTAMP = "", "The record's timestamp: a time, a date, or milliseconds since 1970.";
+    COLUMN_SCHEMA_VERSION = "", "The version of the envelope's schema.";
     COLUMN_SEQUENCE = "seq", "Orders rows that are read from the table.";
     COLUMN_STATUS = "status", "Rows where it is `PUBLISHED` are left out of a backfill.";
     COLUMN_PUBLISHED_AT = "published_at",
         "Without a status column, rows where it is set are left out of a backfill.";
+    STANDARD_HEADERS = "id,event_type,occurred_at", "Which of these a record gets. `id` is a must.";
+    HEADERS = "", "Further headers, as a list of `column` or `column:name`.";
+    ENVELOPE = "", "Wraps the payload in a JSON object with these fields, listed likewise.";
+    MISSING_COLUMNS = "error", "`ignore` skips absent columns in those two lists.";
+    KEY_FORMAT = "raw", "How the key is written.";
+    VALUE_FORMAT = "raw", "How the value is written.";
+    HEADER_FORMAT = "raw", "How `id` and the headers of `WALPOST_HEADERS` are written.";
+    DECIMALS = "precise", "`precise`, `string` or `double`.";
+    BYTEA = "bytes", "`bytes`, `hex`, `base64` or `base64-url-safe`.";
+    TIMES = "adaptive", "`adaptive`, `adaptive_time_microseconds` or `connect`.";
+    SCHEMA_NAME = "{@schema}.{@table}.Value", "The name of the envelope's schema: a template.";
+    EXPAND_JSON = "false", "Whether a payload that is a JSON object or array is written as one.";
+    JSON_NULLS = "keep", "`drop` leaves null fields out of an expanded payload.";
+    JSON_EMPTY_ARRAYS = "keep", "`drop` leaves fields that are empty arrays out of it.";
+    MESSAGE_NULLS = "keep", "`drop` leaves null fields out of objects inside a logical message.";
+    TOMBSTONES = "false", "Whether a NULL or blank payload gives a null value in every format.";
+    CLOUDEVENTS_SOURCE = "", "Adds CloudEvents headers, with this template as their `source`.";
     ON_BAD_EVENT = "park",
         "`park` sets an event that cannot be published aside; `halt` exits 3 before it.";
     PARK_MAX_EVENTS = "100000", "With this many events parked, walpost holds the slot.";

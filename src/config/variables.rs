@@ -44,6 +44,18 @@ impl Variables {
         Ok(Variables(map))
     }
 
+    pub fn insert(&mut self, name: &str, value: String) {
+        self.0.insert(name.to_owned(), value);
+    }
+
+    pub fn has_any_form(&self, name: &str) -> bool {
+        ["", "_FILE", "_COMMAND"].iter().any(|form| self.0.contains_key(&format!("{name}{form}")))
+    }
+
+    pub fn flag(&self, setting: &Setting) -> Result<bool> {
+        self.one_of(setting, &[("true", true), ("false", false)])
+    }
+
     pub fn named(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }
@@ -140,12 +152,12 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
     span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
 }
 
-/// Splits at commas that are not inside double quotes.
+/// Splits at commas that are not inside double quotes. `-` is the empty list.
 pub fn split_list(list: &str) -> Vec<String> {
     let mut quoted = false;
     let items = list.split(|c| {
         quoted ^= c == '"';
         c == ',' && !quoted
     });
-    items.map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+    items.map(str::trim).filter(|item| !matches!(*item, "" | "-")).map(str::to_owned).collect()
 }

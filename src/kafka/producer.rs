@@ -14,8 +14,8 @@ use tokio::task::AbortHandle;
 use super::client::{Client, Context};
 pub use super::client::{News, Outcome};
 use super::credentials;
-use super::settings::{NewTopics, Settings};
-use super::topics::{self, Lookup};
+use super::settings::Settings;
+use super::topics::{self, Lookup, NewTopics};
 use crate::error::{Error, Result};
 use crate::record::Record;
 
@@ -77,7 +77,7 @@ impl<T: Send + Sync + 'static> Producer<T> {
             events,
             topics: Vec::new(),
             credentials: tokio::spawn(refresh).abort_handle(),
-            new_topics: settings.new_topics,
+            new_topics: settings.new_topics.clone(),
         })
     }
 
@@ -104,6 +104,9 @@ impl<T: Send + Sync + 'static> Producer<T> {
             let code = sys::rd_kafka_producev(
                 self.client().client().native_ptr(),
                 RD_KAFKA_VTYPE_RKT, topic,
+                RD_KAFKA_VTYPE_PARTITION, record.partition().unwrap_or(-1),
+                // librdkafka reads 0 as "now", so the first millisecond of 1970 becomes the second.
+                RD_KAFKA_VTYPE_TIMESTAMP, record.timestamp().map_or(0i64, |millis| millis.max(1)),
                 RD_KAFKA_VTYPE_MSGFLAGS, sys::RD_KAFKA_MSG_F_COPY,
                 RD_KAFKA_VTYPE_KEY, key, key_length,
                 RD_KAFKA_VTYPE_VALUE, value, value_length,
@@ -156,8 +159,9 @@ impl<T: Send + Sync + 'static> Producer<T> {
 
     /// Blocking work that finds out whether `topic` can be written to.
     pub fn lookup(&self, topic: &str) -> impl FnOnce() -> Lookup + Send + use<T> {
-        let (client, topic, create) = (self.client().clone(), topic.to_owned(), self.new_topics);
-        move || topics::look_up(&client, &topic, create)
+        let create = self.new_topics.as_ref().map(|new| new.for_topic(topic));
+        let (client, topic) = (self.client().clone(), topic.to_owned());
+        move || topics::look_up(&client, &topic, create.as_ref())
     }
 
     fn client(&self) -> &Arc<Client<T>> {

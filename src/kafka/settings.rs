@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 
+use super::topics::NewTopics;
 use crate::error::{Error, Result};
 use crate::secret::{Secret, SecretFile};
 use crate::text;
@@ -72,18 +73,13 @@ const COMMON: &[&str] = &[
     "ssl.key.password",
 ];
 
-/// For topics that walpost creates. -1 leaves a number to the broker.
-#[derive(Clone, Copy, Debug)]
-pub struct NewTopics {
-    pub partitions: i32,
-    pub replication: i32,
-}
-
 #[derive(Clone, Default)]
 pub struct Settings {
     values: BTreeMap<String, String>,
     files: BTreeMap<String, SecretFile>,
     pub oauth_token: Option<Secret>,
+    /// A PKCS #12 file of trusted certificates, as Java clients use, and its password.
+    pub trust_store: Option<(std::path::PathBuf, String)>,
     pub new_topics: Option<NewTopics>,
 }
 
@@ -135,6 +131,11 @@ impl Settings {
         }
         for (property, file) in &self.files {
             config.set(property, file.read()?);
+        }
+        if let Some((path, password)) =
+            self.trust_store.as_ref().filter(|_| config.get("ssl.ca.location").is_none())
+        {
+            config.set("ssl.ca.pem", trusted_certificates(path, password)?);
         }
         Ok(config)
     }
@@ -190,4 +191,22 @@ fn vet(given: &str, value: &str) -> Result<String> {
         }
         Err(_) => Err(Error::settings(format!("{variable} holds a NUL character"))),
     }
+}
+
+fn trusted_certificates(path: &std::path::Path, password: &str) -> Result<String> {
+    let read = || -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+        let store = openssl::pkcs12::Pkcs12::from_der(&std::fs::read(path)?)?.parse2(password)?;
+        let certificates = store.ca.into_iter().flatten().chain(store.cert);
+        Ok(certificates
+            .map(|certificate| certificate.to_pem())
+            .collect::<Result<Vec<_>, _>>()?
+            .concat())
+    };
+    read().map(|pem| String::from_utf8_lossy(&pem).into_owned()).map_err(|_| {
+        Error::refused(format!(
+            "cannot open {} as a PKCS #12 trust store with that password. For a JKS file, export \
+             it with `keytool -list -rfc` and name the result in {PREFIX}SSL_CA_LOCATION",
+            path.display()
+        ))
+    })
 }

@@ -1,5 +1,6 @@
 //! Finds a topic before the first record goes to it, and creates it if walpost is told to.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::ptr;
 use std::time::Duration;
@@ -9,9 +10,39 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::producer::Producer as _;
 
 use super::client::Client;
-use super::settings::NewTopics;
 
 const DEADLINE: Duration = Duration::from_secs(3);
+
+/// How walpost creates a topic. -1 leaves a number to the broker.
+#[derive(Clone, Debug)]
+pub struct NewTopic {
+    pub partitions: i32,
+    pub replication: i32,
+    pub config: BTreeMap<String, String>,
+}
+
+/// The first rule that a topic's name meets decides, and else the default.
+#[derive(Clone, Debug)]
+pub struct NewTopics {
+    pub rules: Vec<TopicRule>,
+    pub default: NewTopic,
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicRule {
+    pub include: regex::Regex,
+    pub exclude: Option<regex::Regex>,
+    pub topic: NewTopic,
+}
+
+impl NewTopics {
+    pub fn for_topic(&self, name: &str) -> NewTopic {
+        let meets = |rule: &&TopicRule| {
+            rule.include.is_match(name) && !rule.exclude.as_ref().is_some_and(|e| e.is_match(name))
+        };
+        self.rules.iter().find(meets).map_or(&self.default, |rule| &rule.topic).clone()
+    }
+}
 
 #[derive(Debug)]
 pub enum Lookup {
@@ -29,7 +60,7 @@ pub fn denied(topic: &str) -> String {
 }
 
 /// Blocks. Asking is also what makes a broker create the topic, if it does that.
-pub fn look_up<T: Send + Sync>(client: &Client<T>, topic: &str, new: Option<NewTopics>) -> Lookup {
+pub fn look_up<T: Send + Sync>(client: &Client<T>, topic: &str, new: Option<&NewTopic>) -> Lookup {
     let Ok(metadata) = client.client().fetch_metadata(Some(topic), DEADLINE) else {
         return Lookup::Unanswered;
     };
@@ -56,7 +87,7 @@ pub fn look_up<T: Send + Sync>(client: &Client<T>, topic: &str, new: Option<NewT
 }
 
 /// Uses the producer's own connections and credentials. rdkafka's admin client would open more.
-fn create<T: Send + Sync>(client: &Client<T>, topic: &str, new: NewTopics) -> Lookup {
+fn create<T: Send + Sync>(client: &Client<T>, topic: &str, new: &NewTopic) -> Lookup {
     let refused = |why: &str| Lookup::Refused(format!("topic {topic} cannot be created: {why}"));
     let Ok(name) = CString::new(topic) else { return refused("its name holds a NUL") };
     let handle = client.client().native_ptr();
@@ -71,6 +102,11 @@ fn create<T: Send + Sync>(client: &Client<T>, topic: &str, new: NewTopics) -> Lo
         );
         if request.is_null() {
             return refused("the number of partitions or replicas is out of range");
+        }
+        for (setting, value) in &new.config {
+            let [setting, value] =
+                [setting, value].map(|text| CString::new(&**text).unwrap_or_default());
+            sys::rd_kafka_NewTopic_set_config(request, setting.as_ptr(), value.as_ptr());
         }
         let queue = sys::rd_kafka_queue_new(handle);
         sys::rd_kafka_CreateTopics(handle, &mut request, 1, ptr::null(), queue);

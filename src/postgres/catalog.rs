@@ -20,8 +20,16 @@ const SCHEMA_MEMBERSHIPS: &str = "
 pub struct Names {
     pub slot: String,
     pub publication: String,
-    /// As SQL would write them.
+    /// Names as SQL would write them, and patterns.
     pub tables: Vec<String>,
+    pub reads_messages: bool,
+}
+
+impl Names {
+    /// The tables that are not given by a pattern.
+    pub fn plain_tables(&self) -> Vec<String> {
+        self.tables.iter().filter(|name| !crate::source::is_pattern(name)).cloned().collect()
+    }
 }
 
 pub async fn read(sql: &Sql, names: &Names) -> Result<Catalog> {
@@ -29,7 +37,7 @@ pub async fn read(sql: &Sql, names: &Names) -> Result<Catalog> {
     let query = QUERY.replace("/* schema memberships */", memberships);
     match sql.json(&query, &[&names.publication, &names.tables, &PUBLICATION_COMMENT]).await {
         Ok(catalog) => catalog.ok_or_else(|| Error::other("Postgres returned no catalog")),
-        Err(error) if ["42601", "42602", "0A000"].iter().any(|code| error.is(code)) => {
+        Err(error) if ["42601", "42602", "0A000", "2201B"].iter().any(|code| error.is(code)) => {
             Err(error.context("WALPOST_TABLE is not a list of tables").with_kind(Kind::Settings))
         }
         Err(error) => Err(error),

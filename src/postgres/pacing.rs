@@ -12,7 +12,9 @@ use socket2::Socket;
 use tokio::time::Instant;
 
 /// Linux doubles this. Less than a loopback segment would stall the sender on its probe timer.
-const RECEIVE_BUFFER_BYTES: usize = 64 * 1024;
+const NARROW_BUFFER_BYTES: usize = 64 * 1024;
+/// Shorter than TCP's first retransmission.
+const STALL: Duration = Duration::from_millis(50);
 /// Beyond this such a window would limit the rate, so a distant server is left to the kernel.
 const NEAR: Duration = Duration::from_micros(400);
 /// A transaction that is sent this long after its commit comes from a backlog.
@@ -27,17 +29,32 @@ const LEAST_BURST_BYTES: usize = 4096;
 pub struct Pacer {
     enabled: bool,
     behind: bool,
+    narrowed: bool,
+    deaf_since: Option<Instant>,
     burst_bytes: usize,
     burst_events: usize,
     paused_until: Option<Instant>,
 }
 
 impl Pacer {
-    /// Call it before the stream starts: a window that is already wide cannot be taken back.
     pub fn new(socket: &Socket) -> Pacer {
-        let is_near = round_trip(socket).is_some_and(|time| time <= NEAR);
-        let enabled = is_near && socket.set_recv_buffer_size(RECEIVE_BUFFER_BYTES).is_ok();
-        Pacer { enabled, ..Pacer::default() }
+        let is_near = tcp::round_trip(socket).is_some_and(|time| time <= NEAR);
+        let mut pacer =
+            Pacer { enabled: is_near && tcp::let_buffer_grow(socket), ..Pacer::default() };
+        // From the start, since taking back a window that has grown costs a retransmission.
+        pacer.narrow(socket);
+        pacer
+    }
+
+    /// A buffer of fixed size drops a packet when it fills. While nobody reads, the sender would
+    /// then back off, and leave the stream silent for minutes after a Kafka outage has ended.
+    pub fn note_listening(&mut self, socket: &Socket, listening: bool, now: Instant) {
+        if listening {
+            self.deaf_since = None;
+        } else if self.narrowed && now - *self.deaf_since.get_or_insert(now) >= STALL {
+            let _ = socket.set_recv_buffer_size(4 * NARROW_BUFFER_BYTES);
+            self.narrowed = !tcp::let_buffer_grow(socket);
+        }
     }
 
     /// Both ends of `lag_micros` are by the server's clock, so pausing does not add to it.
@@ -58,10 +75,17 @@ impl Pacer {
             && socket.peek(&mut [MaybeUninit::uninit()]).is_err()
         {
             self.paused_until = self.end_burst().map(|pause| Instant::now() + pause);
+            self.narrow(socket);
         }
         if let Some(until) = self.paused_until {
             tokio::time::sleep_until(until).await;
             self.paused_until = None;
+        }
+    }
+
+    fn narrow(&mut self, socket: &Socket) {
+        if self.enabled && !self.narrowed {
+            self.narrowed = socket.set_recv_buffer_size(NARROW_BUFFER_BYTES).is_ok();
         }
     }
 
@@ -74,25 +98,46 @@ impl Pacer {
     }
 }
 
-/// The shortest round trip so far. `None` for a Unix socket, where a pause only stalls the sender.
 #[cfg(target_os = "linux")]
-fn round_trip(socket: &Socket) -> Option<Duration> {
+mod tcp {
     use std::os::fd::AsRawFd;
-    // `tcpi_min_rtt` of Linux's `struct tcp_info`, which libc declares only in part.
-    const MIN_RTT_WORD: usize = 37;
-    let mut info = [0u32; MIN_RTT_WORD + 1];
-    let mut length = size_of_val(&info) as libc::socklen_t;
-    let (fd, out) = (socket.as_raw_fd(), info.as_mut_ptr().cast());
-    // SAFETY: the kernel writes at most `length` bytes to `out`.
-    let status =
-        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, out, &mut length) };
-    let complete = status == 0 && length as usize == size_of_val(&info);
-    complete.then(|| Duration::from_micros(info[MIN_RTT_WORD].into()))
+    use std::time::Duration;
+
+    use socket2::Socket;
+
+    /// The shortest so far. `None` for a Unix socket, where a pause only stalls the sender.
+    pub fn round_trip(socket: &Socket) -> Option<Duration> {
+        // `tcpi_min_rtt` of Linux's `struct tcp_info`, which libc declares only in part.
+        const MIN_RTT_WORD: usize = 37;
+        let mut info = [0u32; MIN_RTT_WORD + 1];
+        let mut length = size_of_val(&info) as libc::socklen_t;
+        let (fd, out) = (socket.as_raw_fd(), info.as_mut_ptr().cast());
+        // SAFETY: the kernel writes at most `length` bytes to `out`.
+        let status =
+            unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, out, &mut length) };
+        let complete = status == 0 && length as usize == size_of_val(&info);
+        complete.then(|| Duration::from_micros(info[MIN_RTT_WORD].into()))
+    }
+
+    /// Hands the buffer's size back to the kernel, which takes Linux 5.14.
+    pub fn let_buffer_grow(socket: &Socket) -> bool {
+        const SO_BUF_LOCK: i32 = 72;
+        let unlocked = 0i32;
+        let (fd, value) = (socket.as_raw_fd(), (&raw const unlocked).cast());
+        // SAFETY: the kernel reads the four bytes of `unlocked`.
+        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, SO_BUF_LOCK, value, 4) == 0 }
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
-fn round_trip(_: &Socket) -> Option<Duration> {
-    None
+mod tcp {
+    pub fn round_trip(_: &socket2::Socket) -> Option<std::time::Duration> {
+        None
+    }
+
+    pub fn let_buffer_grow(_: &socket2::Socket) -> bool {
+        false
+    }
 }
 
 #[cfg(all(test, target_os = "linux"))]
@@ -107,8 +152,21 @@ mod tests {
     fn only_tcp_has_a_round_trip() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let tcp = Socket::from(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-        assert!(round_trip(&tcp).is_some_and(|time| time < Duration::from_secs(10)));
-        assert_eq!(round_trip(&OwnedFd::from(UnixStream::pair().unwrap().0).into()), None);
+        assert!(tcp::round_trip(&tcp).is_some_and(|time| time < Duration::from_secs(10)));
+        assert_eq!(tcp::round_trip(&OwnedFd::from(UnixStream::pair().unwrap().0).into()), None);
+    }
+
+    #[test]
+    fn a_stalled_reader_gives_the_buffer_back() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = Socket::from(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        let mut pacer = Pacer { enabled: tcp::let_buffer_grow(&socket), ..Pacer::default() };
+        pacer.narrow(&socket);
+        let now = Instant::now();
+        pacer.note_listening(&socket, false, now);
+        assert_eq!(pacer.narrowed, pacer.enabled);
+        pacer.note_listening(&socket, false, now + STALL);
+        assert!(!pacer.narrowed);
     }
 
     #[test]

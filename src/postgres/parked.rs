@@ -1,13 +1,13 @@
 //! Parked and discarded events, in `walpost.parked` and `walpost.discarded`.
 
 use serde::Serialize;
-use tokio_postgres::types::Json;
 
 use super::sql::{Parameters, Sql};
 use super::state::Leader;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::rejection::{Cause, Queue, Reason, Rejection};
 use crate::row::{Relation, Row};
+use crate::text;
 
 const PAGE_BYTES: i64 = 4 << 20;
 
@@ -43,7 +43,8 @@ fn stored(row: &tokio_postgres::Row) -> Result<Stored> {
     let cause: &str = row.get("cause");
     Ok(Stored {
         seq: row.get("seq"),
-        relation: row.try_get::<_, Json<Relation>>("relation")?.0,
+        relation: serde_json::from_slice(row.get("relation"))
+            .map_err(|_| Error::operator("a row of walpost.parked is damaged"))?,
         row: Row::from_values(values.iter().copied()),
         cause: Cause::ALL.into_iter().find(|c| c.name() == cause).unwrap_or(Cause::Record),
         is_last: row.get("is_last"),
@@ -66,7 +67,7 @@ pub async fn queues(sql: &Sql, slot: &str) -> Result<Vec<Queue>> {
 }
 
 /// The id and the digest of each discarded event.
-pub async fn discarded(sql: &Sql, slot: &str) -> Result<Vec<(Option<String>, Vec<u8>)>> {
+pub async fn discarded(sql: &Sql, slot: &str) -> Result<Vec<(Option<Vec<u8>>, Vec<u8>)>> {
     let query = "SELECT event_id, digest FROM walpost.discarded WHERE slot = $1";
     Ok(sql.rows(query, &[&slot]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
 }
@@ -81,10 +82,12 @@ pub async fn add(leader: &Leader, routing: &[u8], rejections: &[Rejection]) -> R
             INSERT INTO walpost.parked (slot, routing, digest, event_id, topic, key, queue, reason,
                                         cause, relation, bytes, row_values)
             SELECT $1, $3, digest, event_id, topic, key, queue, reason, cause, relation, bytes,
-                ($14::bytea[])[last - jsonb_array_length(relation -> 'columns') + 1 : last]
-            FROM fence, unnest($4::bytea[], $5::text[], $6::text[], $7::bytea[], $8::bytea[],
-                               $9::text[], $10::text[], $11::jsonb[], $12::bigint[], $13::int[])
-                AS a (digest, event_id, topic, key, queue, reason, cause, relation, bytes, last)
+                ($15::bytea[])[last - width + 1 : last]
+            FROM fence, unnest($4::bytea[], $5::bytea[], $6::text[], $7::bytea[], $8::bytea[],
+                               $9::text[], $10::text[], $11::bytea[], $12::int[], $13::bigint[],
+                               $14::int[])
+                AS a (digest, event_id, topic, key, queue, reason, cause, relation, width, bytes,
+                      last)
             ORDER BY last
             ON CONFLICT (slot, digest) DO NOTHING RETURNING bytes)
         SELECT t.* FROM fence, (SELECT count(*), coalesce(sum(bytes), 0)::bigint FROM added) t"
@@ -98,13 +101,14 @@ pub async fn add(leader: &Leader, routing: &[u8], rejections: &[Rejection]) -> R
     let parameters: Parameters<'_> = &[
         &routing,
         &each(rejections, |a| a.event.digest().to_vec()),
-        &each(rejections, |a| lossy(a.event.id())),
+        &each(rejections, |a| a.event.id()),
         &each(rejections, |a| &a.queue.topic),
         &each(rejections, |a| &a.queue.key),
         &each(rejections, |a| a.queue.digest()),
-        &each(rejections, |a| &a.reason.text),
+        &each(rejections, |a| text::ascii(&a.reason.text)),
         &each(rejections, |a| a.reason.cause.name()),
-        &each(rejections, |a| Json(&a.event.plan.relation)),
+        &each(rejections, |a| serde_json::to_vec(&a.event.plan.relation).unwrap_or_default()),
+        &each(rejections, |a| a.event.plan.relation.columns.len() as i32),
         &sizes,
         &ends,
         &values,
@@ -184,7 +188,7 @@ pub async fn conclude(
             DELETE FROM walpost.parked USING fence WHERE slot = $1 AND seq = ANY ($3) RETURNING bytes)
         SELECT t.* FROM fence, (SELECT count(*), coalesce(sum(bytes), 0)::bigint FROM gone) t";
     let seqs: Vec<i64> = failed.iter().map(|(seq, _)| *seq).collect();
-    let texts: Vec<_> = failed.iter().map(|(_, reason)| &reason.text).collect();
+    let texts: Vec<_> = failed.iter().map(|(_, reason)| text::ascii(&reason.text)).collect();
     let causes: Vec<_> = failed.iter().map(|(_, reason)| reason.cause.name()).collect();
     Ok(totals(&leader.write(0, query, &[&delivered, &seqs, &texts, &causes]).await?))
 }
@@ -221,12 +225,18 @@ pub async fn flag(
     ids: Option<&[String]>,
 ) -> Result<Vec<Option<String>>> {
     let query = "UPDATE walpost.parked SET request = $2
-                 WHERE slot = $1 AND ($3::text[] IS NULL OR event_id = ANY ($3)) RETURNING event_id";
+                 WHERE slot = $1 AND ($3::bytea[] IS NULL OR event_id = ANY ($3)) RETURNING event_id";
     let request = match request {
         Request::Retry => "retry",
         Request::Discard => "discard",
     };
-    Ok(sql.rows(query, &[&slot, &request, &ids]).await?.iter().map(|row| row.get(0)).collect())
+    let ids: Option<Vec<&[u8]>> = ids.map(|ids| ids.iter().map(String::as_bytes).collect());
+    Ok(sql
+        .rows(query, &[&slot, &request, &ids])
+        .await?
+        .iter()
+        .map(|row| lossy(row.get(0)))
+        .collect())
 }
 
 #[derive(Debug, Serialize)]
@@ -247,7 +257,7 @@ pub async fn list(sql: &Sql, slot: &str) -> Result<Vec<Listed>> {
             reason, cause, request
         FROM walpost.parked WHERE slot = $1 ORDER BY seq"#;
     let listed = |row: &tokio_postgres::Row| Listed {
-        id: row.get(0),
+        id: lossy(row.get(0)),
         topic: row.get(1),
         key: lossy(row.get(2)),
         bytes: row.get(3),

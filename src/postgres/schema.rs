@@ -33,11 +33,11 @@ pub fn outbox_table(table: &str) -> String {
 
 pub fn publication(name: &str, tables: &[String]) -> String {
     let name = escape_identifier(name);
+    let tables =
+        if tables.is_empty() { String::new() } else { format!(" FOR TABLE {}", tables.join(", ")) };
     format!(
-        "CREATE PUBLICATION {name} FOR TABLE {}\n    \
-         WITH ({PUBLICATION_OPTIONS});\n\
-         COMMENT ON PUBLICATION {name} IS '{PUBLICATION_COMMENT}';\n",
-        tables.join(", ")
+        "CREATE PUBLICATION {name}{tables}\n    WITH ({PUBLICATION_OPTIONS});\n\
+         COMMENT ON PUBLICATION {name} IS '{PUBLICATION_COMMENT}';\n"
     )
 }
 
@@ -50,12 +50,12 @@ pub fn unless_present(statements: &str) -> String {
 
 pub fn grants(role: &str, tables: &[String]) -> String {
     let role = escape_identifier(role);
+    let reading = tables.iter().map(|table| format!("GRANT SELECT ON {table} TO {role};\n"));
     format!(
         "-- The role also needs the REPLICATION attribute: ALTER ROLE {role} REPLICATION;\n\
          GRANT USAGE ON SCHEMA walpost TO {role};\n\
-         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA walpost TO {role};\n\
-         GRANT SELECT ON {} TO {role};\n",
-        tables.join(", ")
+         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA walpost TO {role};\n{}",
+        reading.collect::<String>()
     )
 }
 
@@ -81,8 +81,8 @@ pub fn publishing(catalog: &Catalog, new: &[String], wanted: impl Fn(&Table) -> 
     let absent = catalog.tables.iter().filter(|t| t.memberships.is_empty() && wanted(t));
     let tables: Vec<String> = absent.map(|table| &table.name).chain(new).cloned().collect();
     match &catalog.publication {
-        _ if tables.is_empty() => String::new(),
         None => publication(name, &tables),
+        _ if tables.is_empty() => String::new(),
         Some(Publication { ours: true, .. }) => {
             let (name, tables) = (escape_identifier(name), tables.join(", "));
             format!("ALTER PUBLICATION {name} ADD TABLE {tables};\n")

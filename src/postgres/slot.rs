@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::connect::{self, within};
 use super::login::Purpose;
-use super::pacing::Pacer;
+
 use super::settings::Settings;
 use super::sql::Sql;
 use super::wire::Wire;
@@ -44,7 +44,8 @@ impl Slot {
             ))),
             (plugin, _) => Err(Error::settings(format!(
                 "slot {name} is a {} slot, and walpost reads only pgoutput. Choose another name \
-                 in WALPOST_SLOT",
+                 in WALPOST_SLOT. To take over from its reader: run `walpost adopt` under the new \
+                 name, let the reader catch up, stop it, drop its slot, and start walpost",
                 plugin.unwrap_or("physical")
             ))),
         }
@@ -72,7 +73,6 @@ pub struct Walsender {
     pub system_id: String,
     pub pid: i32,
     pub settings: Settings,
-    pub(super) pacer: Pacer,
 }
 
 impl Walsender {
@@ -88,8 +88,8 @@ impl Walsender {
             Err(error) if error.is("42601") => return Err(connect::pooler()),
             other => other?,
         };
-        let pacer = Pacer::new(wire.socket());
-        Ok(Walsender { pacer, wire, system_id, pid: pid.parse().unwrap_or_default(), settings })
+
+        Ok(Walsender { wire, system_id, pid: pid.parse().unwrap_or_default(), settings })
     }
 
     /// Takes the lock under which a slot and its record are made or removed. The server frees it

@@ -29,6 +29,7 @@ pub enum Item {
         oid: u32,
         tuple: pgoutput::Tuple,
     },
+    Logical(pgoutput::LogicalMessage),
     /// Everything before this position has been handed over, and no transaction is open.
     Position(Lsn),
 }
@@ -53,9 +54,11 @@ impl Stream {
     pub async fn request(walsender: &mut Walsender, names: &Names) -> Result<()> {
         // 0/0 lets the slot decide: a later position would skip events without a word.
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{}')",
+            "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{}', \
+             messages '{}')",
             escape_identifier(&names.slot),
             escape_identifier(&names.publication).replace('\'', "''"),
+            names.reads_messages,
         );
         within(walsender.settings.silence_deadline(), async {
             walsender.wire.start_query(&command).await?;
@@ -67,7 +70,7 @@ impl Stream {
     /// For a walsender whose [`Stream::request`] succeeded.
     pub fn new(walsender: Walsender) -> Stream {
         Stream {
-            pacer: walsender.pacer,
+            pacer: Pacer::new(walsender.wire.socket()),
             wire: walsender.wire,
             transaction: None,
             received: Lsn::ZERO,
@@ -131,6 +134,11 @@ impl Stream {
                     self.pacer.count_event(sent_at.saturating_sub(self.transaction.unwrap_or(0)));
                     return Ok(Some(Item::Insert { oid, tuple }));
                 }
+                pgoutput::Message::Logical(message) => {
+                    self.pacer
+                        .count_event(sent_at.saturating_sub(self.transaction.unwrap_or(sent_at)));
+                    return Ok(Some(Item::Logical(message)));
+                }
                 pgoutput::Message::Relation { oid, relation } => {
                     return Ok(Some(Item::Relation { oid, relation }));
                 }
@@ -173,6 +181,7 @@ impl Stream {
             self.waiting_since = None;
         }
         let now = Instant::now();
+        self.pacer.note_listening(self.wire.socket(), listening, now);
         if now < self.status_due {
             return Ok(());
         }

@@ -105,8 +105,11 @@ async fn context(settings: &Settings) -> Result<SslContext> {
             Some(secret) => secret.reveal().await?,
             None => String::new(),
         };
-        let pem = std::fs::read(path).map_err(|_| unusable("sslkey", path))?;
-        PKey::private_key_from_pem_passphrase(&pem, password.as_bytes())
+        let bytes = std::fs::read(path).map_err(|_| unusable("sslkey", path))?;
+        // As in libpq, a key is PEM or DER. The JDBC driver's keys are DER.
+        PKey::private_key_from_pem_passphrase(&bytes, password.as_bytes())
+            .or_else(|_| PKey::private_key_from_der(&bytes))
+            .or_else(|_| PKey::private_key_from_pkcs8_passphrase(&bytes, password.as_bytes()))
             .and_then(|key| context.set_private_key(&key))
             .map_err(|_| unusable("sslkey (with sslcert and sslpassword)", path))?;
     }

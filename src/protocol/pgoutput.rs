@@ -1,6 +1,7 @@
 //! Version 1 of pgoutput, which sends each transaction whole, after its commit.
 
 use bytes::{Buf, Bytes};
+use tokio_postgres::types::{Kind, Type};
 
 use super::{Malformed, take_string};
 use crate::lsn::Lsn;
@@ -23,8 +24,18 @@ pub enum Message {
         oid: u32,
         tuple: Tuple,
     },
-    /// An update, delete, truncation, origin, type or logical message: none is an event.
+    Logical(LogicalMessage),
+    /// An update, delete, truncation, origin or type: none is an event.
     Other,
+}
+
+/// What `pg_logical_emit_message` wrote.
+#[derive(Debug, PartialEq, Eq)]
+pub struct LogicalMessage {
+    pub transactional: bool,
+    pub position: Lsn,
+    pub prefix: String,
+    pub content: Bytes,
 }
 
 /// An inserted row, not yet checked or copied: it may belong to a table that nobody relays.
@@ -58,7 +69,20 @@ pub fn parse(mut bytes: Bytes) -> Result<Message, Malformed> {
             }
             Message::Insert { oid, tuple: Tuple(bytes) }
         }
-        b'U' | b'D' | b'T' | b'O' | b'Y' | b'M' => Message::Other,
+        b'M' => {
+            let (flags, position) = (bytes.try_get_u8()?, Lsn(bytes.try_get_u64()?));
+            let prefix = take_string(&mut bytes)?;
+            if bytes.try_get_u32()? as usize != bytes.len() {
+                return Err(Malformed("a logical message has the wrong length"));
+            }
+            Message::Logical(LogicalMessage {
+                transactional: flags & 1 != 0,
+                position,
+                prefix,
+                content: bytes,
+            })
+        }
+        b'U' | b'D' | b'T' | b'O' | b'Y' => Message::Other,
         _ => return Err(Malformed("an unknown pgoutput message")),
     })
 }
@@ -69,10 +93,22 @@ fn relation(mut bytes: Bytes) -> Result<Relation, Malformed> {
     let mut columns = Vec::new();
     for _ in 0..bytes.try_get_u16()? {
         let _flags = bytes.try_get_u8()?;
-        columns.push(Column { name: take_string(&mut bytes)?, type_oid: bytes.try_get_u32()? });
-        let _modifier = bytes.try_get_i32()?;
+        let (name, type_oid) = (take_string(&mut bytes)?, bytes.try_get_u32()?);
+        // Only a built-in type can be named without the catalog.
+        let builtin = Type::from_oid(type_oid).unwrap_or(Type::TEXT);
+        let (element, is_array) = match builtin.kind() {
+            Kind::Array(element) => (element, true),
+            _ => (&builtin, false),
+        };
+        let modifier = bytes.try_get_i32()?;
+        columns.push(Column {
+            type_oid,
+            is_array,
+            modifier,
+            ..Column::plain(&name, element.name())
+        });
     }
-    Ok(Relation { schema, name, columns })
+    Ok(Relation { schema, name, columns, defect: None })
 }
 
 #[cfg(test)]

@@ -26,10 +26,19 @@ pub struct Pending<T> {
     pub order: u64,
     pub lane: usize,
     pub key_hash: Option<u64>,
+    /// Set by a column, not by the key.
+    pub partition: Option<i32>,
     pub bytes: usize,
     /// It was in a rejected batch, and must be tried alone.
     pub suspect: bool,
     pub flaw: Option<Reason>,
+}
+
+impl<T> Pending<T> {
+    /// The same for records whose order in a partition matters.
+    pub fn path(&self) -> Option<u64> {
+        Some(self.key_hash? ^ self.partition.map_or(0, |partition| partition as u64 + 1))
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -91,9 +100,12 @@ impl<T> Lane<T> {
             _ if self.asking || self.retry_at.is_some() => return Step::Wait,
             _ if next.flaw.is_some() => Step::Reject,
             None => Step::LookUp,
+            Some(count) if next.partition.is_some_and(|partition| partition as usize >= count) => {
+                Step::Reject
+            }
             Some(_) if next.suspect || self.denied => Step::Try,
             Some(_) if self.is_proven() => return Step::Send,
-            Some(_) => match next.key_hash.and_then(|key| self.proven_keys.get(&key)) {
+            Some(_) => match next.path().and_then(|key| self.proven_keys.get(&key)) {
                 Some(false) => return Step::Wait,
                 _ => return Step::Send,
             },
@@ -105,20 +117,20 @@ impl<T> Lane<T> {
         self.partitions.is_some_and(|count| self.proven_partitions.len() >= count)
     }
 
-    pub fn sent(&mut self, key_hash: Option<u64>) {
+    pub fn sent(&mut self, path: Option<u64>) {
         self.in_flight += 1;
-        if let Some(key) = key_hash.filter(|_| !self.is_proven()) {
+        if let Some(key) = path.filter(|_| !self.is_proven()) {
             self.proven_keys.entry(key).or_insert(false);
         }
     }
 
-    pub fn acknowledged(&mut self, key_hash: Option<u64>, partition: i32) {
+    pub fn acknowledged(&mut self, path: Option<u64>, partition: i32) {
         self.in_flight -= 1;
         if self.is_proven() {
             return;
         }
         self.proven_partitions.insert(partition);
-        self.proven_keys.extend(key_hash.map(|key| (key, true)));
+        self.proven_keys.extend(path.map(|key| (key, true)));
         if self.is_proven() {
             self.proven_keys = HashMap::new();
         } else if self.proven_keys.len() > MAX_PROVEN_KEYS {

@@ -147,6 +147,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             order: self.submitted,
             lane: index,
             key_hash: record.key().map(|key| self.hasher.hash_one(key)),
+            partition: record.partition(),
             bytes: weight(&event),
             suspect: standing == Standing::Parked(Cause::Record),
             flaw,
@@ -156,7 +157,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         if !lane.waiting.is_empty() {
             lane.waiting.push_back(pending);
         } else if !self.recovery.is_active() && lane.step(&pending) == Step::Send {
-            lane.sent(pending.key_hash);
+            lane.sent(pending.path());
             self.in_flight += 1;
             if !self.ordered.send(index, record, pending) {
                 self.recovery.begin();
@@ -249,7 +250,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         {
             match lane.step(&next) {
                 Step::Send if !self.recovery.is_active() => {
-                    lane.sent(next.key_hash);
+                    lane.sent(next.path());
                     self.in_flight += 1;
                     if !self.ordered.send(index, self.router.route(&next.event.clone()), next) {
                         self.recovery.begin();
@@ -268,7 +269,15 @@ impl<T: Send + Sync + 'static> Publisher<T> {
                     trial.send(index, self.router.route(&next.event.clone()), next);
                 }
                 Step::Reject => {
-                    let reason = next.flaw.take().unwrap_or_else(Reason::behind);
+                    let reason = next.flaw.take().unwrap_or_else(|| {
+                        // The next try sees whether the topic has grown.
+                        lane.forget_topic();
+                        let partition = next.partition.unwrap_or_default();
+                        Reason::new(
+                            Cause::Record,
+                            format!("topic {} has no partition {partition}", lane.topic),
+                        )
+                    });
                     self.reject_with_followers(*next, reason);
                 }
                 step => {

@@ -151,7 +151,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let lane = &mut self.lanes[pending.lane];
         let code = match outcome {
             Ok(partition) => {
-                lane.acknowledged(pending.key_hash, partition);
+                lane.acknowledged(pending.path(), partition);
                 return self.acknowledge(*pending);
             }
             Err(code) => code,

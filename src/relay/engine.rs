@@ -9,18 +9,20 @@ use std::time::Duration;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::delivery::Delivery;
+use super::feed::Feed;
 use super::inspection::{Findings, Inspection};
 use super::start::Hold;
-use super::tables::Feed;
 use super::witness::Witness;
 use super::{Memory, parking};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
+use crate::postgres::catalog;
 use crate::postgres::state::Leader;
 use crate::postgres::stream::{Item, Stream};
+use crate::row::Relation;
 use crate::shutdown::Shutdown;
-use crate::source::{Source, Unseen};
+use crate::source::{Catalog, Source, Unseen};
 
 const TICK: Duration = Duration::from_millis(100);
 const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
@@ -31,6 +33,7 @@ type Job = Pin<Box<dyn Future<Output = Result<Done>>>>;
 enum Done {
     Inspection(Findings),
     Parking(parking::Done),
+    Catalog(Catalog),
 }
 
 pub struct Engine<'a> {
@@ -40,6 +43,8 @@ pub struct Engine<'a> {
     stream: Stream,
     walsender_pid: i32,
     feed: Feed,
+    /// A changed relation. Reading waits until the catalog has been asked about it.
+    changed: Option<(u32, Relation)>,
     pub delivery: Delivery,
     /// Events were submitted since the last position.
     has_events: bool,
@@ -72,6 +77,7 @@ impl<'a> Engine<'a> {
             memory,
             stream: hold.stream,
             walsender_pid: hold.walsender_pid,
+            changed: None,
             has_events: false,
             leader: Rc::new(hold.leader),
             job: None,
@@ -93,7 +99,7 @@ impl<'a> Engine<'a> {
         other: impl Future<Output = T>,
     ) -> Result<Option<T>> {
         self.start_job();
-        let listening = read_log && self.delivery.has_room();
+        let listening = read_log && self.delivery.has_room() && self.changed.is_none();
         self.stream.tend(listening).await?;
         let job = async {
             match &mut self.job {
@@ -106,7 +112,7 @@ impl<'a> Engine<'a> {
             () = self.delivery.publisher.ready() => self.delivery.advance()?,
             done = job => {
                 self.job = None;
-                self.finish_job(done?);
+                self.finish_job(done?)?;
             }
             _ = self.tick.tick() => {
                 self.delivery.advance()?;
@@ -130,20 +136,27 @@ impl<'a> Engine<'a> {
             && (self.stream.in_transaction() || !stopping)
             && let Some(item) = self.stream.next()?
         {
-            match item {
-                Item::Relation { oid, relation } => self.feed.describe(oid, relation)?,
-                Item::Insert { oid, tuple } => {
-                    if let Some(event) = self.feed.event(oid, tuple)? {
-                        self.has_events = true;
-                        self.delivery.submit(event);
-                    }
+            let event = match item {
+                Item::Insert { oid, tuple } => self.feed.insert(oid, tuple)?,
+                Item::Logical(message) => self.feed.message(&message),
+                Item::Relation { oid, relation } if self.feed.is_news(oid, &relation) => {
+                    self.changed = Some((oid, relation));
+                    break;
+                }
+                Item::Relation { oid, relation } => {
+                    self.feed.describe(oid, relation).map(|()| None)?
                 }
                 Item::Position(position) => {
                     self.delivery.mark(position);
                     if std::mem::take(&mut self.has_events) {
                         self.witness.note_events(position);
                     }
+                    None
                 }
+            };
+            if let Some(event) = event {
+                self.has_events = true;
+                self.delivery.submit(event);
             }
         }
         Ok(())
@@ -157,6 +170,10 @@ impl<'a> Engine<'a> {
         if now >= self.inspection_due {
             let inspection = self.inspection();
             self.job = Some(Box::pin(async { inspection.run().await.map(Done::Inspection) }));
+        } else if self.changed.is_some() {
+            let (leader, names) = (self.leader.clone(), self.config.names.clone());
+            let read = async move { catalog::read(&leader.sql, &names).await.map(Done::Catalog) };
+            self.job = Some(Box::pin(read));
         } else if let Some(chore) =
             self.delivery.next_chore(&self.leader, !self.shutdown.is_requested())
         {
@@ -179,11 +196,21 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn finish_job(&mut self, done: Done) {
-        let findings = match done {
-            Done::Parking(done) => return self.delivery.finish_chore(done),
-            Done::Inspection(findings) => findings,
-        };
+    fn finish_job(&mut self, done: Done) -> Result<()> {
+        match done {
+            Done::Inspection(findings) => self.take_findings(findings),
+            Done::Parking(done) => self.delivery.finish_chore(done),
+            Done::Catalog(catalog) => {
+                self.feed.refresh(catalog);
+                if let Some((oid, relation)) = self.changed.take() {
+                    self.feed.describe(oid, relation)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn take_findings(&mut self, findings: Findings) {
         let now = Instant::now();
         self.inspection_due = now + INSPECTION_INTERVAL;
         self.memory.recovered();
@@ -272,10 +299,10 @@ impl<'a> Engine<'a> {
 
     async fn confirm_and_close(&mut self) -> Result<()> {
         if let Some(job) = self.job.take() {
-            self.finish_job(job.await?);
+            self.finish_job(job.await?)?;
         }
         let findings = self.inspection().run().await?;
-        self.finish_job(Done::Inspection(findings));
+        self.take_findings(findings);
         self.stream.close().await
     }
 }

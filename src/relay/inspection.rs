@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::backoff::Throttle;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::postgres::catalog::{self, Names};
 use crate::postgres::state::{self, Activity, Leader};
@@ -46,6 +46,11 @@ impl Inspection {
             slot::read(sql, &self.names.slot),
         )?;
         server.require_safe()?;
+        if let Some(table) = catalog.tables.iter().find(|table| !self.source.knows(table)) {
+            self.source.require_no_gap(&catalog)?;
+            // Its rows were passed over, and are not confirmed. A new session takes it in.
+            return Err(Error::outage(format!("table {} now matches WALPOST_TABLE", table.name)));
+        }
         let (source, unseen) = self.source.follow(&catalog)?;
         if slot.is_none_or(|slot| slot.active_pid != Some(self.walsender_pid)) {
             return Err(state::superseded());

@@ -3,6 +3,7 @@
 mod backfill;
 mod delivery;
 mod engine;
+mod feed;
 mod inspection;
 pub mod parking;
 mod retries;

@@ -51,7 +51,7 @@ pub enum Done {
 pub struct Inventory {
     totals: Totals,
     queues: Vec<Queue>,
-    discarded: Vec<(Option<String>, Vec<u8>)>,
+    discarded: Vec<(Option<Vec<u8>>, Vec<u8>)>,
 }
 
 async fn inventory(leader: &Leader) -> Result<Inventory> {
@@ -67,7 +67,7 @@ async fn inventory(leader: &Leader) -> Result<Inventory> {
 
 pub struct Parking {
     settings: Settings,
-    routing: route::Settings,
+    routing: Arc<route::Settings>,
     routing_digest: [u8; 32],
     /// The plan of the parked event that was read last.
     plan: Option<Arc<Plan>>,
@@ -76,7 +76,7 @@ pub struct Parking {
     /// Also counts those that a chore is writing.
     held_bytes: usize,
     /// Digests by event id, which is cheaper to look up than a digest is to make.
-    discarded: HashMap<Option<String>, Vec<Vec<u8>>>,
+    discarded: HashMap<Option<Vec<u8>>, Vec<Vec<u8>>>,
     retries: Retries,
     pub has_requests: bool,
     /// Writing and releasing take turns, so that a busy key cannot starve its own release.
@@ -128,19 +128,18 @@ impl Parking {
             let page = parked::misrouted(leader, &self.routing_digest, after).await?;
             let Some(last) = page.last() else { return Ok(()) };
             after = last.seq;
-            let mut queue = |stored| self.event(stored).map(|event| publisher.queue_of(&event));
-            let moves: Vec<_> =
-                page.iter().map(|s| (s.seq, queue(s).unwrap_or_default())).collect();
+            let mut queue = |stored| publisher.queue_of(&self.event(stored));
+            let moves: Vec<_> = page.iter().map(|stored| (stored.seq, queue(stored))).collect();
             parked::reroute(leader, &self.routing_digest, &moves).await?;
         }
     }
 
-    fn event(&mut self, stored: &Stored) -> Result<Event> {
+    fn event(&mut self, stored: &Stored) -> Event {
         let plan = match self.plan.take().filter(|plan| plan.relation == stored.relation) {
             Some(plan) => plan,
-            None => Arc::new(Plan::new(&self.routing, stored.relation.clone())?),
+            None => Arc::new(Plan::or_unroutable(&self.routing, stored.relation.clone())),
         };
-        Ok(Event { plan: self.plan.insert(plan).clone(), row: stored.row.clone() })
+        Event { plan: self.plan.insert(plan).clone(), row: stored.row.clone() }
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -155,7 +154,7 @@ impl Parking {
         if self.discarded.is_empty() {
             return false;
         }
-        let id = event.id().map(|id| String::from_utf8_lossy(id).into_owned());
+        let id = event.id().map(<[u8]>::to_vec);
         self.discarded.get(&id).is_some_and(|digests| digests.contains(&event.digest().to_vec()))
     }
 
@@ -269,14 +268,7 @@ impl Parking {
         let mut admitted = HashSet::new();
         let mut emptied = Vec::new();
         for stored in page {
-            let event = match self.event(&stored) {
-                Ok(event) => event,
-                Err(error) => {
-                    let reason = Reason::new(Cause::Unroutable, error.to_string());
-                    self.retries.record(stored.seq, Err(reason));
-                    continue;
-                }
-            };
+            let event = self.event(&stored);
             let queue = publisher.queue_of(&event);
             if admitted.insert(queue.clone()) {
                 publisher.admit_parked(&queue);

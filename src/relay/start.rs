@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::tables::{self, Feed};
-use super::{Goal, Memory};
+use super::feed::Feed;
+use super::{Goal, Memory, tables};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
@@ -53,6 +53,10 @@ impl Primary {
             source.require_no_gap(&catalog)?;
         }
         catalog.require_tables()?;
+        if catalog.tables.is_empty() && !config.names.reads_messages {
+            let patterns = config.names.tables.join(",");
+            return Err(Error::settings(format!("no table matches WALPOST_TABLE ({patterns})")));
+        }
         for table in &catalog.tables {
             tables::plan(table, &config.routing)?;
             if let Some(defect) = table.storage_defect() {
@@ -71,7 +75,7 @@ impl Primary {
     ) -> Result<Catalog> {
         let state = if schema::has_state(&self.sql).await? { "" } else { schema::STATE };
         let statements = state.to_owned() + &schema::publishing(catalog, &[], wanted);
-        let grants = schema::grants(&self.walsender.settings.user, &config.names.tables);
+        let grants = schema::grants(&self.walsender.settings.user, &catalog.table_names());
         schema::apply(&self.sql, &statements, &grants).await?;
         self.catalog(config, None).await
     }
@@ -166,7 +170,7 @@ async fn prepare(
     let catalog = primary.set_up(config, &catalog, is_new).await?;
     let source = match source {
         Some(source) => source.retarget(&catalog)?,
-        None => catalog.accept(Some(&Backfill::default()))?,
+        None => catalog.accept(config.backfill.then(Backfill::default).as_ref())?,
     };
     // A slot that nobody can serve would only pin the log.
     tables::backfills(&source, &catalog, config)?;
@@ -211,7 +215,7 @@ async fn lead(primary: Primary, config: &Config, snapshot: Option<Reader>) -> Re
     let Primary { walsender, sql } = primary;
     let (leader, record) = Leader::claim(sql, name).await?;
     let mut source = record.source.retarget(&catalog)?;
-    let feed = Feed::new(&catalog, &mut source, &config.routing)?;
+    let feed = Feed::new(&catalog, &mut source, config)?;
     if source != record.source {
         let kept = |oid| source.tables.iter().any(|table| table.oid == oid);
         for dropped in record.source.tables.iter().filter(|table| !kept(table.oid)) {

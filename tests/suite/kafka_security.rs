@@ -51,6 +51,24 @@ fn mutual_tls() {
         .with("KAFKA_SSL_CERTIFICATE_LOCATION", &client.certificate)
         .with("KAFKA_SSL_KEY_LOCATION", &client.key);
     works(&stack, &walpost);
+    let (folder, store) = (Folder::new("stores"), "java.p12");
+    let import = [
+        "-importcert",
+        "-noprompt",
+        "-storepass",
+        "hunter2",
+        "-file",
+        &authority.root,
+        "-keystore",
+    ];
+    crate::support::process::run(
+        std::process::Command::new("keytool").args(import).arg(folder.join(store)),
+    );
+    let java = walpost
+        .with("KAFKA_SSL_CA_LOCATION", "")
+        .with("KAFKA_SSL_TRUSTSTORE_LOCATION", folder.join(store).display());
+    works(&stack, &java.with("KAFKA_SSL_TRUSTSTORE_PASSWORD", "hunter2"));
+    java.fails(&[], 2, &["PKCS #12"]);
     let stranger = Authority::new();
     walpost.with("KAFKA_SSL_CA_LOCATION", &stranger.root).fails(
         &[],

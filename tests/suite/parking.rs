@@ -8,7 +8,8 @@ use crate::support::postgres::Postgres;
 use crate::support::stack::{COLUMNS, Stack, key};
 use crate::support::writers::Writers;
 
-const UNPARKED: &str = "outbox_event WHERE id::text NOT IN (SELECT event_id FROM walpost.parked)";
+const UNPARKED: &str =
+    "outbox_event WHERE id::text NOT IN (SELECT encode(event_id, 'escape') FROM walpost.parked)";
 
 fn with_limit(bytes: &str) -> Stack {
     let stack = Stack::new();
@@ -90,7 +91,7 @@ fn illegal_topics_and_headers_are_parked_and_named_safely() {
     assert!(list.contains("aggregate_type is NULL") && list.contains("not a JSON object"));
     let json = walpost.succeeds(&["parked", "list", "--json"]);
     let fifth: serde_json::Value = serde_json::from_str(json.lines().nth(4).unwrap()).unwrap();
-    assert_eq!(fifth["topic"], "\n\u{1b}[2J");
+    assert_eq!(fifth["topic"], r"\n\u{1b}[2J");
     assert!(!(list + &json + &relay.stop()).contains('\u{1b}'));
 
     // New settings give them a topic, where they come before newer events of their key.

@@ -49,6 +49,23 @@ impl Connect {
         assert!(status < 300, "{answer}");
     }
 
+    /// Repeats a request about one connector until the worker accepts it.
+    pub fn command(&self, method: &str, name: &str, action: &str) {
+        let path = format!("/connectors/{name}/{action}");
+        wait_until(&path, || {
+            http::request(self.port, method, &path, "").is_some_and(|(status, _)| status < 300)
+        });
+    }
+
+    #[track_caller]
+    pub fn assert_not_failed(&self, name: &str) {
+        let (_, status) =
+            http::request(self.port, "GET", &format!("/connectors/{name}/status"), "").unwrap();
+        let causes: Vec<&str> =
+            status.split("\\n").filter(|line| line.starts_with("Caused")).collect();
+        assert!(!status.contains("FAILED"), "{name}: {causes:#?}");
+    }
+
     pub fn remove(&self, name: &str) {
         let path = format!("/connectors/{name}");
         let (status, answer) = http::request(self.port, "DELETE", &path, "").unwrap();

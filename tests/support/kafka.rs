@@ -351,3 +351,19 @@ impl Tail {
         });
     }
 }
+
+impl std::fmt::Display for Record {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let text = |bytes: &Option<Vec<u8>>| {
+            bytes.as_ref().map_or("NULL".to_owned(), |b| String::from_utf8_lossy(b).into_owned())
+        };
+        write!(
+            f,
+            "partition {} key {} value {}",
+            self.partition,
+            text(&self.key),
+            text(&self.value)
+        )?;
+        self.headers.iter().try_for_each(|(name, value)| write!(f, " | {name}: {}", text(value)))
+    }
+}

@@ -31,7 +31,9 @@ impl Tally {
 }
 
 struct Expected {
-    content: u64,
+    key: u64,
+    /// `None` if the source gives no payload to compare.
+    payload: Option<u64>,
     seq: i64,
     arrived: bool,
 }
@@ -52,8 +54,12 @@ pub fn tally(postgres: &Postgres, rows: &str, kafka: &Kafka, topic: &str) -> Tal
     let mut expected = HashMap::new();
     while let Some(row) = found.next().unwrap() {
         let bytes = |column| row.get::<_, Option<&str>>(column).map(str::as_bytes);
-        let entry =
-            Expected { content: hash((bytes(1), bytes(2))), seq: row.get(3), arrived: false };
+        let entry = Expected {
+            key: hash(bytes(1)),
+            payload: bytes(2).map(hash),
+            seq: row.get(3),
+            arrived: false,
+        };
         expected.insert(row.get::<_, String>(0), entry);
     }
 
@@ -61,9 +67,14 @@ pub fn tally(postgres: &Postgres, rows: &str, kafka: &Kafka, topic: &str) -> Tal
     // The partition and the newest first arrival of each key.
     let mut newest: HashMap<Vec<u8>, (i32, i64)> = HashMap::new();
     let mut count = |tally: &mut Tally, record: Record| {
-        let content = hash((record.key.as_deref(), record.value.as_deref()));
+        let differs = |event: &Expected| {
+            event.key != hash(record.key.as_deref())
+                || event
+                    .payload
+                    .is_some_and(|payload| Some(payload) != record.value.as_deref().map(hash))
+        };
         match record.header("id").and_then(|id| expected.get_mut(id)) {
-            Some(event) if event.content != content => tally.invented += 1,
+            Some(event) if differs(event) => tally.invented += 1,
             Some(event) if event.arrived => tally.duplicates += 1,
             Some(event) => {
                 event.arrived = true;
