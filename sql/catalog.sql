@@ -29,6 +29,7 @@ WITH asked AS (
 SELECT json_build_object(
     'publication_name', $1::text,
     'configured', $2::text[],
+    'horizon', pg_snapshot_xmin(pg_current_snapshot())::text,
     'publication', (
         SELECT json_build_object(
             'oid', oid::bigint, 'version', version, 'inserts', pubinsert, 'via_root', pubviaroot,
@@ -55,6 +56,8 @@ SELECT json_build_object(
                 /* schema memberships */),
             'filtered', coalesce(to_jsonb(r) ->> 'prqual' IS NOT NULL, false),
             'readable', has_table_privilege(c.oid, 'SELECT'),
+            'row_security', row_security_active(c.oid),
+            'owned', pg_has_role(c.relowner, 'USAGE'),
             'leaves', ARRAY(
                 WITH RECURSIVE tree (oid, lineage, born_attached) AS (
                     SELECT c.oid, '', true
@@ -72,8 +75,9 @@ SELECT json_build_object(
                     'oid', l.oid::bigint,
                     'name', format('%s.%I', l.relnamespace::regnamespace, l.relname),
                     'logged', l.relpersistence = 'p' AND l.relkind = 'r',
+                    'rows', greatest(l.reltuples, 0)::bigint,
                     'born_attached', tree.born_attached, 'lineage', tree.lineage,
-                    'storage', l.relfilenode::bigint, 'changed_by', l.xmin::text)
+                    'storage', l.relfilenode::bigint)
                 FROM tree JOIN pg_class l ON l.oid = tree.oid
                 WHERE l.relkind <> 'p' ORDER BY l.oid))
         FROM (SELECT oid, min(name) AS name, min(place) AS place FROM wanted GROUP BY oid) w

@@ -20,17 +20,17 @@ pub struct Ticket(u64);
 pub struct Checkpoint {
     /// Every ticket below this is settled.
     oldest: u64,
-    /// Whether each ticket from `oldest` on is settled.
-    settled: VecDeque<bool>,
+    /// For each ticket from `oldest` on: its event's time, until it is settled.
+    open: VecDeque<Option<i64>>,
     /// Positions that wait, each with the first ticket issued after it.
     marks: VecDeque<(u64, Lsn)>,
     safe: Lsn,
 }
 
 impl Checkpoint {
-    pub fn issue(&mut self) -> Ticket {
+    pub fn issue(&mut self, time: i64) -> Ticket {
         let ticket = Ticket(self.next_ticket());
-        self.settled.push_back(false);
+        self.open.push_back(Some(time));
         ticket
     }
 
@@ -46,8 +46,8 @@ impl Checkpoint {
     /// Kafka has acknowledged the event, or it is parked durably.
     pub fn settle(&mut self, ticket: Ticket) {
         let index = ticket.0.checked_sub(self.oldest);
-        if let Some(settled) = index.and_then(|index| self.settled.get_mut(index as usize)) {
-            *settled = true;
+        if let Some(time) = index.and_then(|index| self.open.get_mut(index as usize)) {
+            *time = None;
         }
         self.advance();
     }
@@ -58,16 +58,20 @@ impl Checkpoint {
 
     /// The number of tickets from the oldest unsettled one on.
     pub fn span(&self) -> usize {
-        self.settled.len()
+        self.open.len()
+    }
+
+    pub fn oldest_time(&self) -> Option<i64> {
+        *self.open.front()?
     }
 
     fn next_ticket(&self) -> u64 {
-        self.oldest + self.settled.len() as u64
+        self.oldest + self.open.len() as u64
     }
 
     fn advance(&mut self) {
-        while self.settled.front() == Some(&true) {
-            self.settled.pop_front();
+        while self.open.front() == Some(&None) {
+            self.open.pop_front();
             self.oldest += 1;
         }
         while let Some(&(after, position)) = self.marks.front()
@@ -113,7 +117,7 @@ mod tests {
             let mut marks: Vec<(usize, u64)> = Vec::new();
             for (at, step) in steps.into_iter().enumerate() {
                 match step {
-                    Step::Issue => open.push((at, checkpoint.issue())),
+                    Step::Issue => open.push((at, checkpoint.issue(0))),
                     Step::Mark(position) => {
                         checkpoint.mark(Lsn(position));
                         marks.push((at, position));

@@ -1,24 +1,26 @@
-//! Arguments, logging and the exit code.
+//! Arguments, and the exit code.
 
 use std::io::Write;
 
-use clap::{ArgGroup, Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
 
-use crate::commands::{init, migrate, parked, repair, replay};
+use crate::commands::{self, check, init, migrate, parked, repair, replay, status, tail};
 use crate::config::{Config, Origins};
 use crate::error::Result;
 use crate::postgres::parked::Request;
 use crate::relay::{self, Goal};
 use crate::shutdown::Shutdown;
-use crate::text;
+use crate::{http, logging};
 
 const GETTING_STARTED: &str = "\
 Getting started:
   export WALPOST_DATABASE_URL=postgres://user:password@localhost:5432/shop
   export WALPOST_KAFKA_BOOTSTRAP_SERVERS=localhost:9092
   walpost init
+  walpost check
   walpost
 
+`walpost settings` lists the other variables.
 Exit codes: 0 success, 2 bad usage or settings, 3 needs an operator, 1 anything else.";
 
 /// Relays a Postgres outbox table to Kafka. Environment variables configure it.
@@ -39,6 +41,27 @@ enum Command {
         #[arg(long)]
         print_sql: bool,
     },
+    /// Test Postgres, the table, the settings and Kafka, changing nothing
+    Check,
+    /// Show whether events are flowing and, if not, what to do
+    Status {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the records that new events would become. Needs no broker and disturbs no relay
+    Tail {
+        /// Print one JSON object for each record
+        #[arg(long)]
+        json: bool,
+        /// Stop after this many records
+        #[arg(long, short = 'n')]
+        count: Option<u64>,
+    },
+    /// List every setting, with its default and meaning
+    Settings,
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
     /// Print a Debezium configuration as plain WALPOST_* variables
     Migrate,
     /// Work on events that could not be published
@@ -125,38 +148,57 @@ pub fn main() -> ! {
 fn run() -> u8 {
     keep_freed_memory();
     let command = Arguments::parse().command.unwrap_or(Command::Run);
-    let mut origins = Origins::default();
+    match command {
+        Command::Settings => commands::list_settings(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "walpost", &mut script);
+            let _ = std::io::stdout().write_all(&script);
+        }
+        command => return run_configured(command),
+    }
+    0
+}
+
+fn run_configured(command: Command) -> u8 {
+    let (mut origins, mut json) = (Origins::default(), false);
     let outcome = Config::new(std::env::vars_os(), &mut origins).and_then(|config| {
-        start_logging(&config);
+        logging::start(config.logging);
+        json = config.logging.json;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let outcome = runtime.block_on(execute(command, &config));
+        let outcome = runtime.block_on(execute(command, &config, &origins));
         // A name lookup or a Kafka request may still block, and nothing depends on it.
         runtime.shutdown_background();
         outcome
     });
     let Err(error) = outcome else { return 0 };
     let error = origins.explain(error);
-    let mut stderr = std::io::stderr();
-    let _ = writeln!(stderr, "walpost: {}", text::printable(&error.to_string()));
-    for line in error.sql().into_iter().flat_map(str::lines) {
-        let _ = writeln!(stderr, "{}", text::printable(line));
-    }
+    logging::last_words(&error, json);
     error.exit_code()
 }
 
-async fn execute(command: Command, config: &Config) -> Result<()> {
+async fn execute(command: Command, config: &Config, origins: &Origins) -> Result<()> {
     match command {
         Command::Run => {
             for note in config.migration.iter().flat_map(|migration| &migration.notes) {
                 tracing::info!("{note}");
             }
             config.database()?;
+            config.publishing()?;
+            config.http.iter().try_for_each(http::start)?;
             relay::run(config, Goal::Relay, &Shutdown::on_signals()?).await
         }
         Command::Init { print_sql: true } => {
             init::print_sql(config);
             Ok(())
         }
+        Command::Settings | Command::Completions { .. } => unreachable!("these need no settings"),
+        Command::Check => check::run(config, origins).await,
+        Command::Status { json } => status::run(config, json).await,
+        Command::Tail { json, count } => Shutdown::on_signals()?
+            .unless_requested(tail::run(config, json, count))
+            .await
+            .unwrap_or(Ok(())),
         Command::Migrate => migrate::run(config),
         Command::Init { print_sql: false } => init::run(config).await,
         Command::Parked(Parked::List { json }) => parked::list(config, json).await,
@@ -175,20 +217,6 @@ async fn execute(command: Command, config: &Config) -> Result<()> {
         Command::Adopt => repair::adopt(config).await,
         Command::Drop { force } => repair::drop(config, force).await,
     }
-}
-
-fn start_logging(config: &Config) {
-    // Messages quote names and ids that users chose, so every line is escaped here.
-    let escaped = tracing_subscriber::fmt::format::debug_fn(|writer, _, value| {
-        writer.write_str(&text::printable(&format!("{value:?}")))
-    });
-    tracing_subscriber::fmt()
-        .with_max_level(config.log_level)
-        .with_target(false)
-        .with_writer(std::io::stderr)
-        .fmt_fields(escaped)
-        .log_internal_errors(false)
-        .init();
 }
 
 /// By default glibc returns each burst's memory to the kernel and faults it in again for the next,

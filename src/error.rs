@@ -60,6 +60,10 @@ impl Error {
         ))
     }
 
+    pub fn would_lose(defect: String) -> Error {
+        Error::operator(format!("events would be lost: {defect}"))
+    }
+
     /// Sorts an error that Postgres sent. Only its primary message is passed in, because the
     /// detail can quote a row.
     pub fn from_server(sqlstate: &str, message: &str) -> Error {

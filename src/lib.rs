@@ -6,6 +6,7 @@
 mod backoff;
 mod error;
 mod lsn;
+mod metrics;
 mod record;
 mod row;
 mod secret;
@@ -29,6 +30,9 @@ mod publisher;
 pub mod cli;
 mod commands;
 mod config;
+mod http;
+mod logging;
+mod progress;
 mod relay;
 mod shutdown;
 

@@ -17,6 +17,8 @@ pub fn is_pattern(configured: &str) -> bool {
 pub struct Catalog {
     pub publication_name: String,
     pub configured: Vec<String>,
+    /// Every transaction before this one had ended.
+    pub horizon: String,
     pub publication: Option<Publication>,
     pub tables: Vec<Table>,
     /// Configured names that match no table.
@@ -51,6 +53,8 @@ pub struct Table {
     pub filtered: bool,
     pub unpublished_columns: Vec<String>,
     pub readable: bool,
+    pub row_security: bool,
+    pub owned: bool,
     /// The tables that hold its rows: its partitions, or itself.
     pub leaves: Vec<Leaf>,
 }
@@ -59,10 +63,10 @@ pub struct Table {
 pub struct Leaf {
     pub name: String,
     pub logged: bool,
+    /// The planner's estimate.
+    pub rows: u64,
     /// Made by `PARTITION OF`, so it cannot have had rows of its own.
     pub born_attached: bool,
-    /// The transaction that last changed its `pg_class` row.
-    pub changed_by: String,
     #[serde(flatten)]
     pub identity: LeafIdentity,
 }
@@ -83,6 +87,8 @@ pub struct Source {
     pub publication_oid: u32,
     pub publication_version: String,
     pub tables: Vec<KnownTable>,
+    /// What is not in this record was done by this transaction or a later one.
+    pub horizon: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,9 +116,9 @@ pub struct Backfill {
 pub struct Unseen {
     pub table: Table,
     pub leaf: Leaf,
-    /// Only the rows that the leaf's rewrite wrote. `SET LOGGED` writes them all, and
+    /// Only the rows of this transaction and later ones. `SET LOGGED` writes every row anew, and
     /// `VACUUM FULL` none.
-    pub only_rewritten: bool,
+    pub written_from: Option<String>,
 }
 
 impl Table {
@@ -167,7 +173,11 @@ impl Table {
         }
     }
 
-    fn unseen(&self, was: &KnownTable, now: &KnownTable) -> Vec<Unseen> {
+    fn unseen(&self, was: &KnownTable, now: &KnownTable, horizon: &str) -> Vec<Unseen> {
+        // Postgres does not let a table that a publication lists become unlogged.
+        if !self.partitioned && self.memberships.iter().any(|row| row.starts_with("table")) {
+            return Vec::new();
+        }
         let before: HashMap<u32, &LeafIdentity> = was.leaves.iter().map(|l| (l.oid, l)).collect();
         let suspect = |leaf: &Leaf| {
             let LeafIdentity { oid, lineage, storage } = &leaf.identity;
@@ -180,7 +190,11 @@ impl Table {
                 None if leaf.born_attached && storage == oid => return None,
                 None => leaf.born_attached,
             };
-            Some(Unseen { table: self.clone(), leaf: leaf.clone(), only_rewritten })
+            Some(Unseen {
+                table: self.clone(),
+                leaf: leaf.clone(),
+                written_from: only_rewritten.then(|| horizon.to_owned()),
+            })
         };
         self.leaves.iter().filter_map(suspect).collect()
     }
@@ -201,22 +215,26 @@ impl Catalog {
         }
     }
 
+    pub fn no_publication(&self) -> Error {
+        Error::operator(format!(
+            "there is no publication {}. Name the slot's own in WALPOST_PUBLICATION, or create \
+                 it with `walpost init`, or with `walpost recover` if the slot is older",
+            self.publication_name
+        ))
+    }
+
     /// Accepts the catalog as it is, if every insert would reach the slot.
     pub fn accept(&self, backfill: Option<&Backfill>) -> Result<Source> {
         self.require_tables()?;
         let name = &self.publication_name;
-        let publication = self.publication.as_ref().ok_or_else(|| {
-            Error::operator(format!(
-                "there is no publication {name}. Name the slot's own in WALPOST_PUBLICATION, or \
-                 start over with `walpost recover`"
-            ))
-        })?;
+        let publication = self.publication.as_ref().ok_or_else(|| self.no_publication())?;
         if let Some(defect) = self.tables.iter().find_map(|table| table.defect(name, publication)) {
-            return Err(Error::operator(format!("events would be lost: {defect}")));
+            return Err(Error::would_lose(defect));
         }
         Ok(Source {
             publication: name.clone(),
             publication_oid: publication.oid,
+            horizon: self.horizon.clone(),
             publication_version: publication.version.clone(),
             tables: self.tables.iter().map(|table| table.known(backfill.cloned())).collect(),
         })
@@ -292,6 +310,7 @@ impl Source {
     pub fn retarget(&self, catalog: &Catalog) -> Result<Source> {
         self.require_no_gap(catalog)?;
         let mut next = catalog.accept(Some(&Backfill::default()))?;
+        next.horizon.clone_from(&self.horizon);
         for now in &mut next.tables {
             if let Some(was) = self.tables.iter().find(|known| known.oid == now.oid) {
                 now.clone_from(was);
@@ -308,7 +327,7 @@ impl Source {
         for (table, now) in catalog.tables.iter().zip(&mut next.tables) {
             if let Some(was) = self.tables.iter().find(|known| known.oid == table.oid) {
                 (now.backfill, now.keyed) = (was.backfill.clone(), was.keyed);
-                unseen.extend(table.unseen(was, now));
+                unseen.extend(table.unseen(was, now, &self.horizon));
             }
         }
         Ok((next, unseen))

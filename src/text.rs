@@ -62,6 +62,12 @@ pub fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
     })
 }
 
+pub fn size(bytes: u64) -> String {
+    let step = (bytes.max(1).ilog2() / 10).min(4);
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB"][step as usize];
+    format!("{:.*} {unit}", usize::from(step > 0), bytes as f64 / (1u64 << (10 * step)) as f64)
+}
+
 /// A pattern that must match all of a text.
 pub fn whole_match(pattern: &str) -> Result<regex::Regex, String> {
     regex::Regex::new(&format!("^(?:{pattern})$")).map_err(|error| {

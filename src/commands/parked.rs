@@ -1,6 +1,6 @@
 //! `walpost parked`. These commands only flag rows: the active relay alone sends, so order holds.
 
-use super::say;
+use super::{Tone, say};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::postgres::parked::{self, Request};
@@ -24,22 +24,38 @@ pub async fn list(config: &Config, json: bool) -> Result<()> {
     if events.is_empty() && !json {
         say("Nothing is parked.");
     }
-    for event in events {
+    let text = |value: Option<&String>| quoted(value.map(String::as_bytes));
+    let cells = |event: &parked::Listed| {
+        [
+            text(event.id.as_ref()),
+            text(Some(&event.topic)),
+            text(event.key.as_ref()),
+            crate::text::size(event.bytes as u64),
+        ]
+    };
+    let widths = events.iter().map(cells).fold([0; 4], |widths, cells| {
+        std::array::from_fn(|at| widths[at].max(cells[at].chars().count()))
+    });
+    for event in &events {
         if json {
-            super::say_json(&event);
+            super::say_json(event);
             continue;
         }
-        let text = |value: &Option<String>| quoted(value.as_deref().map(str::as_bytes));
-        say(format!(
-            "{}  id {}  topic {}  key {}  {} bytes  {}{}",
-            event.parked_at,
-            text(&event.id),
-            quoted(Some(event.topic.as_bytes())),
-            text(&event.key),
-            event.bytes,
-            event.request.map_or(String::new(), |request| format!("[{request} requested]  ")),
-            event.reason,
-        ));
+        let padded = cells(event)
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect::<Vec<_>>();
+        let request = event
+            .request
+            .as_ref()
+            .map_or(String::new(), |request| format!("[{request} requested] "));
+        let tone = if event.cause == "behind" { Tone::Faint } else { Tone::Warning };
+        super::say_in_tones(&[
+            (Tone::Faint, &event.parked_at),
+            (Tone::Plain, &padded.join("  ")),
+            (tone, &(request + &event.reason)),
+        ]);
     }
     Ok(())
 }

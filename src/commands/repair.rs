@@ -56,7 +56,7 @@ pub async fn recover(config: &Config, recovery: &Recovery) -> Result<()> {
         Some(time) => Some(reader.resolve_time(time).await?),
         None => None,
     };
-    let catalog = Primary::connect(config).await?.catalog(config, None).await?;
+    let catalog = Primary::connect(config).await?.catalog(config).await?;
     let select =
         |table| tables::selection(table, config)?.unpublished().between(since.as_deref(), None);
     let selections = catalog.tables.iter().map(select).collect::<Result<Vec<_>>>()?;
@@ -76,13 +76,23 @@ pub async fn recover(config: &Config, recovery: &Recovery) -> Result<()> {
     let name = &config.names.slot;
     let grants = schema::grants(&primary.walsender.settings.user, &catalog.table_names());
     schema::apply(&primary.sql, &schema::mending(&catalog), &grants).await?;
+    let had_publication = catalog.publication.is_some();
     let catalog = primary
         .set_up(config, &catalog::read(&primary.sql, &config.names).await?, |_| true)
         .await?;
-    let source = catalog.accept(Some(&Backfill { since }))?;
+    let mut source = catalog.accept(Some(&Backfill { since }))?;
+    for table in &mut source.tables {
+        // Rows that were owed before the gap are still owed, however old.
+        if let (Some(owed), Some(backfill)) =
+            (owed_backfill(record.as_ref(), &table.name), &mut table.backfill)
+        {
+            backfill.since = owed.since.min(backfill.since.take());
+            say(format!("The unfinished backfill of {} is sent too.", table.name));
+        }
+    }
 
     // A slot that can still be read may hold events whose rows are gone, so it is kept.
-    let same_publication = record.is_some_and(|record| {
+    let same_publication = record.map_or(had_publication, |record| {
         record.system_id == primary.walsender.system_id
             && record.source.publication_oid == source.publication_oid
     });
@@ -106,6 +116,10 @@ pub async fn recover(config: &Config, recovery: &Recovery) -> Result<()> {
     Ok(())
 }
 
+fn owed_backfill(record: Option<&Record>, table: &str) -> Option<Backfill> {
+    record?.source.tables.iter().find(|known| known.name == table)?.backfill.clone()
+}
+
 pub async fn adopt(config: &Config) -> Result<()> {
     let (mut primary, slot, record) = take_over(config).await?;
     server::read(&primary.sql).await?.require_safe()?;
@@ -116,14 +130,12 @@ pub async fn adopt(config: &Config) -> Result<()> {
              `--since now` it republishes nothing"
         )));
     }
-    let catalog = primary.catalog(config, None).await?;
+    let catalog = primary.catalog(config).await?;
     let catalog = primary.set_up(config, &catalog, |_| slot.is_none()).await?;
     let mut source = catalog.accept(None)?;
     // A backfill that was owed is no part of the gap.
     for table in &mut source.tables {
-        let mut known = record.iter().flat_map(|record| &record.source.tables);
-        table.backfill =
-            known.find(|known| known.name == table.name).and_then(|k| k.backfill.clone());
+        table.backfill = owed_backfill(record.as_ref(), &table.name);
     }
     if slot.is_none() {
         primary.walsender.create_slot(name).await?;
@@ -207,10 +219,7 @@ async fn slot_holds_events(config: &Config, primary: &Primary, catalog: &Catalog
     Stream::request(&mut walsender, &config.names).await?;
     let mut stream = Stream::new(walsender);
     while stream.received() < now {
-        stream.tend(true).await?;
-        tokio::time::timeout(Duration::from_millis(100), stream.receive())
-            .await
-            .unwrap_or(Ok(()))?;
+        stream.idle().await?;
         while let Some(item) = stream.next()? {
             let is_event = match item {
                 Item::Insert { oid, .. } => catalog.tables.iter().any(|table| table.oid == oid),

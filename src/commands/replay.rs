@@ -50,7 +50,7 @@ pub async fn run(config: &Config, rows: &Rows, dry_run: bool) -> Result<()> {
     }
     drop(sql);
     reader.start(&selections).await?;
-    let rejected = publish(reader, publisher, database.timeout * 3).await?;
+    let rejected = publish(reader, publisher, total, database.timeout * 3).await?;
     say(format!("Published {} rows.", total - rejected));
     match rejected {
         0 => Ok(()),
@@ -62,9 +62,11 @@ pub async fn run(config: &Config, rows: &Rows, dry_run: bool) -> Result<()> {
 async fn publish(
     mut reader: Reader,
     mut publisher: Publisher<()>,
+    total: u64,
     patience: Duration,
 ) -> Result<u64> {
-    let mut rejected = 0;
+    let (mut done, mut rejected) = (0, 0);
+    let mut progress = crate::progress::Progress::of_rows("replaying");
     let mut last_progress = tokio::time::Instant::now();
     while !(reader.is_finished() && publisher.is_idle()) {
         let may_read = publisher.has_room(0) && !reader.is_finished();
@@ -83,6 +85,7 @@ async fn publish(
         }
         while let Some(verdict) = publisher.next_verdict() {
             last_progress = tokio::time::Instant::now();
+            done += 1;
             if let Verdict::Rejected((), rejection) = verdict {
                 rejected += 1;
                 if rejected <= NAMED_EVENTS {
@@ -90,6 +93,7 @@ async fn publish(
                 }
             }
         }
+        progress.report(done, total);
         // The snapshot keeps vacuum from its work.
         if last_progress.elapsed() > patience {
             return Err(Error::other(format!(

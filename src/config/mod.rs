@@ -38,7 +38,8 @@ pub struct Config {
     pub reading: reader::Columns,
     pub parking: parking::Settings,
     pub drain_timeout: Duration,
-    pub log_level: tracing::Level,
+    pub http: Option<crate::http::Settings>,
+    pub logging: crate::logging::Settings,
 }
 
 impl Config {
@@ -78,15 +79,13 @@ impl Config {
                 max_bytes: env.bytes(names::PARK_MAX_BYTES)? as i64,
             },
             drain_timeout: env.duration(names::DRAIN_TIMEOUT, Duration::ZERO..=24 * HOUR)?,
-            log_level: env.one_of(
-                names::LOG_LEVEL,
-                &[
-                    ("error", tracing::Level::ERROR),
-                    ("warn", tracing::Level::WARN),
-                    ("info", tracing::Level::INFO),
-                    ("debug", tracing::Level::DEBUG),
-                ],
-            )?,
+            http: (!env.text(names::HTTP_ADDR).eq_ignore_ascii_case("off")).then(|| {
+                crate::http::Settings {
+                    address: env.text(names::HTTP_ADDR).to_owned(),
+                    required: env.given(names::HTTP_ADDR).is_some(),
+                }
+            }),
+            logging: logging(&env)?,
         })
     }
 
@@ -123,6 +122,20 @@ fn database(env: &Variables) -> Result<Option<postgres::settings::Settings>> {
         postgres::settings::Settings::new(&parameters, password, home, timeout).map(Some)
     };
     build().map_err(|why| Error::settings(format!("{origin}: {why}")))
+}
+
+fn logging(env: &Variables) -> Result<crate::logging::Settings> {
+    use tracing::Level;
+    let levels = [
+        ("error", Level::ERROR),
+        ("warn", Level::WARN),
+        ("info", Level::INFO),
+        ("debug", Level::DEBUG),
+    ];
+    Ok(crate::logging::Settings {
+        level: env.one_of(names::LOG_LEVEL, &levels)?,
+        json: env.one_of(names::LOG_FORMAT, &[("text", false), ("json", true)])?,
+    })
 }
 
 fn slot_name(name: &str) -> Result<String, String> {

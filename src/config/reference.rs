@@ -4,7 +4,7 @@ pub struct Setting {
     pub name: &'static str,
     /// Empty if there is none.
     pub default: &'static str,
-    #[cfg_attr(not(test), expect(dead_code))]
+
     pub meaning: &'static str,
 }
 
@@ -94,6 +94,8 @@ settings! {
     MAX_IN_FLIGHT = "4MiB",
         "How much may wait for Kafka's answer, counting 512 bytes extra for each event.";
     DRAIN_TIMEOUT = "25s", "How long a stop may take. Past it walpost exits 1, with nothing lost.";
+    HTTP_ADDR = "127.0.0.1:9464", "Serves `/metrics`, `/healthz` and `/readyz`. `off` for none.";
+    LOG_FORMAT = "text", "`text` or `json`.";
     LOG_LEVEL = "info", "`error`, `warn`, `info` or `debug`.";
 }
 

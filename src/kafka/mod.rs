@@ -2,6 +2,13 @@
 
 mod client;
 mod credentials;
+pub mod inspect;
 pub mod producer;
 pub mod settings;
 pub mod topics;
+
+pub fn login_refused(trouble: &str) -> crate::error::Error {
+    crate::error::Error::settings(format!(
+        "cannot log in to Kafka: {trouble}. Check the WALPOST_KAFKA_* settings"
+    ))
+}

@@ -164,7 +164,7 @@ impl<T: Send + Sync + 'static> Producer<T> {
         move || topics::look_up(&client, &topic, create.as_ref())
     }
 
-    fn client(&self) -> &Arc<Client<T>> {
+    pub(super) fn client(&self) -> &Arc<Client<T>> {
         self.client.as_ref().expect("the client is only taken in drop")
     }
 }

@@ -140,6 +140,12 @@ impl Settings {
         Ok(config)
     }
 
+    pub fn lets_broker_create_topics(&self) -> bool {
+        self.values
+            .get("allow.auto.create.topics")
+            .is_none_or(|flag| !flag.eq_ignore_ascii_case("false"))
+    }
+
     pub fn batch_bytes(&self) -> usize {
         self.size("batch.size")
     }

@@ -55,6 +55,13 @@ pub enum Lookup {
     Unanswered,
 }
 
+pub fn missing(topic: &str) -> String {
+    format!(
+        "topic {topic} does not exist. Create it, or set WALPOST_TOPIC_PARTITIONS to let walpost \
+         create topics"
+    )
+}
+
 pub fn denied(topic: &str) -> String {
     format!("Kafka denies access to topic {topic}. Allow this user to describe and write it")
 }
@@ -73,10 +80,7 @@ pub fn look_up<T: Send + Sync>(client: &Client<T>, topic: &str, new: Option<&New
             create(client, topic, new)
         }
         (Some(Code::UnknownTopicOrPartition | Code::UnknownTopic), None) => {
-            Lookup::Refused(format!(
-                "topic {topic} does not exist. Create it, or set WALPOST_TOPIC_PARTITIONS to let \
-             walpost create topics"
-            ))
+            Lookup::Refused(missing(topic))
         }
         (Some(Code::TopicAuthorizationFailed), _) => Lookup::Refused(denied(topic)),
         (Some(code @ (Code::InvalidTopic | Code::PolicyViolation)), _) => {

@@ -27,6 +27,8 @@ pub struct Columns {
 /// Some rows of one table.
 #[derive(Clone, Debug)]
 pub struct Selection {
+    /// The planner's count of the whole table, or 0.
+    pub estimate: u64,
     plan: Arc<Plan>,
     order: String,
     unpublished: String,
@@ -34,7 +36,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn all(plan: Arc<Plan>, columns: &Columns) -> Result<Selection> {
+    pub fn all(plan: Arc<Plan>, estimate: u64, columns: &Columns) -> Result<Selection> {
         let find = |choice: &Choice| {
             let position = choice.find(&plan.relation)?;
             Ok::<_, Error>(position.map(|at| escape_identifier(&plan.relation.columns[at].name)))
@@ -46,7 +48,7 @@ impl Selection {
             (None, None) => "true".to_owned(),
         };
         let order = first.map_or(String::new(), |column| column + ", ") + "tableoid, ctid";
-        Ok(Selection { plan, order, unpublished, conditions: vec!["true".to_owned()] })
+        Ok(Selection { estimate, plan, order, unpublished, conditions: vec!["true".to_owned()] })
     }
 
     pub fn table(&self) -> String {
@@ -86,8 +88,9 @@ impl Selection {
     pub fn in_leaf(mut self, unseen: &Unseen, bounds: Option<String>) -> Selection {
         self.conditions.push(format!("tableoid = {}", unseen.leaf.identity.oid));
         self.conditions.extend(bounds);
-        if unseen.only_rewritten {
-            self.conditions.push(format!("xmin = {}", escape_literal(&unseen.leaf.changed_by)));
+        if let Some(horizon) = &unseen.written_from {
+            self.conditions
+                .push(format!("age(xmin) <= age({}::xid8::xid)", escape_literal(horizon)));
         }
         self
     }
@@ -96,10 +99,28 @@ impl Selection {
         format!("FROM {} WHERE {}", quote_table(&self.plan.relation), self.conditions.join(" AND "))
     }
 
+    /// A table that was rewritten after the snapshot would look empty in it. This keeps rewrites
+    /// out from now on, and fails, for a new snapshot, if one has happened.
+    fn guard(&self) -> String {
+        let table = quote_table(&self.plan.relation);
+        let check = format!(
+            "BEGIN IF EXISTS (SELECT FROM pg_class WHERE relfilenode <> pg_relation_filenode(oid) \
+             AND oid IN (SELECT relid FROM pg_partition_tree({0}) UNION SELECT {0}::regclass)) \
+             THEN RAISE 'a table was rewritten before it was read' USING ERRCODE = '40001'; \
+             END IF; END",
+            escape_literal(&table)
+        );
+        format!("LOCK {table} IN ACCESS SHARE MODE; DO {};", escape_literal(&check))
+    }
+
     fn query(&self) -> String {
+        format!("{} ORDER BY {};", self.unordered(), self.order)
+    }
+
+    fn unordered(&self) -> String {
         let columns = self.plan.relation.columns.iter().map(|c| escape_identifier(&c.name));
         let columns = columns.collect::<Vec<_>>().join(", ");
-        format!("SELECT {columns} {} ORDER BY {};", self.source(), self.order)
+        format!("SELECT {columns} {}", self.source())
     }
 }
 
@@ -167,9 +188,23 @@ impl Reader {
         Ok(rows.first().and_then(|row| row.get(0)).map(|text| String::from_utf8_lossy(text).into()))
     }
 
+    /// Some rows of a table, without sorting it.
+    pub async fn sample(&mut self, selection: &Selection, rows: usize) -> Result<()> {
+        self.plans = [selection.plan.clone()].into();
+        self.wire.start_query(&format!("{} LIMIT {rows}", selection.unordered())).await
+    }
+
     pub async fn start(&mut self, selections: &[Selection]) -> Result<()> {
         self.plans = selections.iter().map(|selection| selection.plan.clone()).collect();
-        self.wire.start_query(&selections.iter().map(Selection::query).collect::<String>()).await
+        self.wire
+            .start_query(
+                &selections
+                    .iter()
+                    .map(Selection::guard)
+                    .chain(selections.iter().map(Selection::query))
+                    .collect::<String>(),
+            )
+            .await
     }
 
     pub fn is_finished(&self) -> bool {
@@ -196,7 +231,9 @@ impl Reader {
                         row: frame::parse_data_row(&body)?,
                     }));
                 }
-                frame::COMMAND_COMPLETE => drop(self.plans.pop_front()),
+                frame::COMMAND_COMPLETE if body.starts_with(b"SELECT") => {
+                    drop(self.plans.pop_front())
+                }
                 _ => {}
             }
         }
@@ -219,12 +256,9 @@ async fn outlast_open_transactions(wire: &mut Wire, deadline: Duration) -> Resul
     Ok(())
 }
 
-/// What the server refuses here is a time or an id that the user gave, or a row policy.
+/// What the server refuses here is a time or an id that the user gave.
 fn unreadable(error: Error) -> Error {
     match error.kind() {
-        _ if error.is("42501") => error.context(
-            "cannot read the table (under row-level security the role also needs BYPASSRLS)",
-        ),
         Kind::Other => error.context("cannot read the table").with_kind(Kind::Settings),
         _ => error,
     }

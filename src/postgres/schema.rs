@@ -115,12 +115,14 @@ pub async fn apply(sql: &Sql, statements: &str, grants: &str) -> Result<()> {
     }
     let alone = format!("SELECT pg_advisory_xact_lock(hashtext('walpost'), 0);\n{statements}");
     match sql.run(&alone).await {
-        Err(error) if error.is("42501") => Err(Error::operator(
-            "this role may not make these changes. Have a DBA run the SQL below",
-        )
-        .with_sql(format!("{statements}{grants}"))),
+        Err(error) if error.is("42501") => Err(for_dba(statements, grants)),
         // Another instance got there first.
         Err(error) if error.is("42710") => Ok(()),
         other => other,
     }
+}
+
+pub fn for_dba(statements: &str, grants: &str) -> Error {
+    Error::operator("this role may not make these changes. Have a DBA run the SQL below")
+        .with_sql(format!("{statements}{grants}"))
 }

@@ -38,6 +38,50 @@ pub async fn read(sql: &Sql) -> Result<Server> {
     sql.json(query, &[]).await?.ok_or_else(|| Error::other("Postgres returned no settings"))
 }
 
+/// What the server and the role leave room for.
+#[derive(Debug, Deserialize)]
+pub struct Room {
+    pub free_slots: i64,
+    pub free_senders: i64,
+    pub caps_wal: bool,
+    pub read_only: bool,
+    pub may_create: bool,
+    pub may_write_state: bool,
+}
+
+pub async fn room(sql: &Sql) -> Result<Room> {
+    let query = "
+        SELECT json_build_object(
+            'free_slots', current_setting('max_replication_slots')::int
+                - (SELECT count(*) FROM pg_replication_slots),
+            'free_senders', current_setting('max_wal_senders')::int
+                - (SELECT count(*) FROM pg_stat_replication),
+            'caps_wal', current_setting('max_slot_wal_keep_size') <> '-1',
+            'read_only', current_setting('transaction_read_only')::bool,
+            'may_create', has_database_privilege(current_database(), 'CREATE'),
+            'may_write_state', NOT EXISTS (
+                SELECT FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS p
+                WHERE relnamespace = to_regnamespace('walpost') AND relkind = 'r'
+                    AND NOT has_table_privilege(c.oid, p)))";
+    sql.json(query, &[]).await?.ok_or_else(|| Error::other("Postgres returned no settings"))
+}
+
+/// The client that holds a slot. Another role's position and address are hidden.
+#[derive(Debug, Deserialize, serde::Serialize)]
+pub struct Holder {
+    pub pid: i32,
+    pub application_name: String,
+    pub client_addr: Option<String>,
+    pub backend_start: Option<String>,
+    /// How far walpost has delivered.
+    #[serde(skip_serializing)]
+    pub replay_lsn: Option<Lsn>,
+}
+
+pub async fn holder(sql: &Sql, pid: Option<i32>) -> Result<Option<Holder>> {
+    sql.json("SELECT to_json(r) FROM pg_stat_replication r WHERE pid = $1", &[&pid]).await
+}
+
 pub fn needs_logical_wal(wal_level: &str) -> Error {
     Error::operator(format!(
         "wal_level is {wal_level}, and walpost needs logical. Run ALTER SYSTEM SET wal_level = \
@@ -47,17 +91,22 @@ pub fn needs_logical_wal(wal_level: &str) -> Error {
 
 impl Server {
     pub fn require_safe(&self) -> Result<()> {
+        self.problems().into_iter().next().map_or(Ok(()), Err)
+    }
+
+    pub fn problems(&self) -> Vec<Error> {
+        let mut problems = Vec::new();
         if self.wal_level != "logical" {
-            return Err(needs_logical_wal(&self.wal_level));
+            problems.push(needs_logical_wal(&self.wal_level));
         }
         if names_standby(&self.synchronous_standby_names, &self.application_name) {
-            return Err(Error::operator(format!(
+            problems.push(Error::operator(format!(
                 "synchronous_standby_names is '{}', which matches walpost, so commits would wait \
                  for Kafka and count on a copy that is no standby. List the real standbys by name",
                 self.synchronous_standby_names
             )));
         }
-        Ok(())
+        problems
     }
 
     pub fn failover_warning(&self) -> Option<&'static str> {

@@ -22,6 +22,10 @@ pub struct Slot {
     current_database: String,
     pub active_pid: Option<i32>,
     pub confirmed_flush_lsn: Option<Lsn>,
+    restart_lsn: Option<Lsn>,
+    flushed: Lsn,
+    /// How much more log it may keep. `None` if there is no cap.
+    pub safe_wal_size: Option<i64>,
     wal_status: Option<String>,
     invalidation_reason: Option<String>,
     /// Absent before Postgres 17.
@@ -30,7 +34,8 @@ pub struct Slot {
 
 pub async fn read(sql: &Sql, name: &str) -> Result<Option<Slot>> {
     let query = "SELECT to_json(s) FROM (
-        SELECT *, current_database() FROM pg_replication_slots WHERE slot_name = $1::text) s";
+        SELECT *, current_database(), pg_current_wal_flush_lsn() AS flushed
+        FROM pg_replication_slots WHERE slot_name = $1::text) s";
     sql.json(query, &[&name]).await
 }
 
@@ -49,6 +54,14 @@ impl Slot {
                 plugin.unwrap_or("physical")
             ))),
         }
+    }
+
+    pub fn lag_bytes(&self) -> u64 {
+        self.confirmed_flush_lsn.map_or(0, |at| self.flushed.bytes_since(at))
+    }
+
+    pub fn retained_bytes(&self) -> u64 {
+        self.restart_lsn.map_or(0, |at| self.flushed.bytes_since(at))
     }
 
     pub fn is_invalidated(&self) -> bool {
@@ -135,6 +148,17 @@ impl Walsender {
             }),
             never = report => never,
         }
+    }
+
+    /// One that ends with this connection.
+    pub async fn create_temporary_slot(&mut self, slot: &str) -> Result<()> {
+        let slot = escape_identifier(slot);
+        self.wire
+            .query(&format!(
+                "CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT"
+            ))
+            .await
+            .map(drop)
     }
 
     pub async fn enable_failover(&mut self, slot: &str) -> Result<()> {

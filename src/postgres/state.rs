@@ -70,6 +70,7 @@ pub struct Activity {
     pub other_transactions: i64,
     /// An operator has flagged parked events.
     pub has_requests: bool,
+    pub oldest_parked_micros: Option<i64>,
 }
 
 impl Leader {
@@ -87,18 +88,22 @@ impl Leader {
                 'other_transactions', pg_snapshot_xmax(now)::text::bigint
                     - (SELECT count(*) FROM pg_snapshot_xip(now))
                     - (SELECT sum(writes) FROM walpost.relay),
+                'oldest_parked_micros', (
+                    SELECT (extract(epoch FROM clock_timestamp() - parked_at) * 1e6)::bigint
+                    FROM walpost.parked WHERE slot = $1 ORDER BY seq LIMIT 1),
                 'has_requests', EXISTS (
                     SELECT FROM walpost.parked WHERE slot = $1 AND request IS NOT NULL))
             FROM walpost.relay, pg_current_snapshot() AS now WHERE slot = $1 AND epoch = $2";
         self.sql.json(query, &[&self.slot, &self.epoch]).await?.ok_or_else(superseded)
     }
 
-    pub async fn raise_witness(&self, position: Lsn) -> Result<()> {
+    pub async fn raise_witness(&self, position: Lsn, horizon: &str) -> Result<()> {
         let query = "
             UPDATE walpost.relay
-            SET witness = greatest(witness, $3::text::pg_lsn), writes = writes + 1
+            SET witness = greatest(witness, $3::text::pg_lsn), writes = writes + 1,
+                source = jsonb_set(source, '{horizon}', to_jsonb($4::text))
             WHERE slot = $1 AND epoch = $2 RETURNING true";
-        self.write(0, query, &[&position.to_string()]).await.map(drop)
+        self.write(0, query, &[&position.to_string(), &horizon]).await.map(drop)
     }
 
     pub async fn store_source(&self, source: &Source) -> Result<()> {

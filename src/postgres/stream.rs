@@ -39,8 +39,7 @@ pub struct Stream {
     pacer: Pacer,
     /// The commit time of the transaction that is being received.
     transaction: Option<i64>,
-    received: Lsn,
-    confirmed: Lsn,
+    status: replication::Status,
     status_due: Instant,
     status_interval: Duration,
     /// When the present wait for input began. Time spent not listening does not count.
@@ -73,8 +72,7 @@ impl Stream {
             pacer: Pacer::new(walsender.wire.socket()),
             wire: walsender.wire,
             transaction: None,
-            received: Lsn::ZERO,
-            confirmed: Lsn::ZERO,
+            status: replication::Status::default(),
             status_due: Instant::now(),
             status_interval: STATUS_INTERVAL.min(walsender.settings.timeout / 4),
             waiting_since: None,
@@ -87,8 +85,13 @@ impl Stream {
         self.transaction.is_some()
     }
 
+    /// Of the transaction that is being received, in microseconds since 1970.
+    pub fn commit_time(&self) -> Option<i64> {
+        self.transaction.map(replication::unix_micros)
+    }
+
     pub fn received(&self) -> Lsn {
-        self.received
+        self.status.received
     }
 
     /// Waits until [`Stream::next`] may have something. Cancel-safe.
@@ -102,6 +105,12 @@ impl Stream {
         self.pacer.count_bytes(bytes);
         self.waiting_since = None;
         Ok(())
+    }
+
+    /// For a reader with nothing else to do: waits a moment for input, and keeps the server answered.
+    pub async fn idle(&mut self) -> Result<()> {
+        self.tend(true).await?;
+        tokio::time::timeout(Duration::from_millis(100), self.receive()).await.unwrap_or(Ok(()))
     }
 
     /// The next item that has arrived.
@@ -152,7 +161,7 @@ impl Stream {
             replication::Message::Keepalive { .. } if self.in_transaction() => return Ok(None),
             replication::Message::Keepalive { position } => position,
         };
-        self.received = self.received.max(position);
+        self.status.received = self.status.received.max(position);
         Ok(Some(Item::Position(position)))
     }
 
@@ -167,9 +176,14 @@ impl Stream {
         Ok(())
     }
 
+    /// For `walpost status` to see. It does not move the slot.
+    pub fn report_delivered(&mut self, position: Lsn) {
+        self.status.delivered = position;
+    }
+
     pub fn confirm(&mut self, position: Lsn) {
-        if position > self.confirmed {
-            self.confirmed = position;
+        if position > self.status.confirmed {
+            self.status.confirmed = position;
             self.status_due = Instant::now();
         }
     }
@@ -195,7 +209,7 @@ impl Stream {
 
     async fn send_status(&mut self) -> Result<()> {
         let status = self.wire.send_bare(|out| {
-            replication::put_status(out, self.received, self.confirmed, SystemTime::now());
+            replication::put_status(out, self.status, SystemTime::now());
         });
         within(self.deadline, status).await
     }

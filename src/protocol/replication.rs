@@ -28,15 +28,27 @@ pub fn parse(mut body: Bytes) -> Result<Message, Malformed> {
     }
 }
 
+pub fn unix_micros(postgres_micros: i64) -> i64 {
+    postgres_micros.saturating_add(POSTGRES_EPOCH.as_micros() as i64)
+}
+
+/// The server shows these as `write_lsn`, `replay_lsn` and `flush_lsn`. Only the last moves the slot.
+#[derive(Clone, Copy, Default)]
+pub struct Status {
+    pub received: Lsn,
+    pub delivered: Lsn,
+    pub confirmed: Lsn,
+}
+
 /// Appends a status update that asks for a keepalive in return.
-pub fn put_status(out: &mut BytesMut, received: Lsn, flushed: Lsn, now: SystemTime) {
+pub fn put_status(out: &mut BytesMut, status: Status, now: SystemTime) {
     let clock = now.duration_since(SystemTime::UNIX_EPOCH + POSTGRES_EPOCH).unwrap_or_default();
     out.put_u8(frame::COPY_DATA);
     out.put_u32(4 + 1 + 4 * 8 + 1);
     out.put_u8(b'r');
-    out.put_u64(received.0);
-    out.put_u64(flushed.0);
-    out.put_u64(flushed.0);
+    out.put_u64(status.received.0);
+    out.put_u64(status.confirmed.0);
+    out.put_u64(status.delivered.0);
     out.put_u64(clock.as_micros() as u64);
     out.put_u8(1);
 }

@@ -28,7 +28,11 @@ pub struct Pending<T> {
     pub key_hash: Option<u64>,
     /// Set by a column, not by the key.
     pub partition: Option<i32>,
+    /// Its share of the limit on what is in flight.
     pub bytes: usize,
+    pub record_bytes: usize,
+    /// In microseconds since 1970.
+    pub submitted_at: i64,
     /// It was in a rejected batch, and must be tried alone.
     pub suspect: bool,
     pub flaw: Option<Reason>,

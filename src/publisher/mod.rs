@@ -19,6 +19,7 @@ use self::outcomes::{Health, Recovery};
 use crate::error::Result;
 use crate::kafka::producer::{Mode, Producer};
 use crate::kafka::topics::Lookup;
+use crate::metrics::{self, METRICS};
 use crate::record::is_legal_topic;
 use crate::rejection::{Cause, Queue, Reason, Rejection};
 use crate::route::{Event, Router};
@@ -68,6 +69,8 @@ pub struct Publisher<T: Send + Sync + 'static> {
     wake: Arc<Notify>,
     health: Health,
     submitted: u64,
+    /// These two count what has no verdict yet.
+    events: usize,
     bytes: usize,
     verdicts: VecDeque<Verdict<T>>,
 }
@@ -98,6 +101,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             wake,
             health: Health::new(has_worked),
             submitted: 0,
+            events: 0,
             bytes: 0,
             verdicts: VecDeque::new(),
             settings: settings.clone(),
@@ -124,9 +128,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     pub fn submit(&mut self, event: Event, ticket: T, standing: Standing) {
         let record = self.router.route(&event);
+        let record_bytes = record.size();
         let flaw = match record.defect() {
             Some(defect) => Some(Reason::new(Cause::Unroutable, defect)),
-            None => too_large(record.size(), self.max_record_bytes),
+            None => too_large(record_bytes, self.max_record_bytes),
         };
         if let Some(flaw) = flaw.as_ref().filter(|_| !is_legal_topic(record.topic())) {
             return self.pronounce_rejected(event, ticket, flaw.clone());
@@ -149,11 +154,14 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             key_hash: record.key().map(|key| self.hasher.hash_one(key)),
             partition: record.partition(),
             bytes: weight(&event),
+            record_bytes,
+            submitted_at: metrics::now(),
             suspect: standing == Standing::Parked(Cause::Record),
             flaw,
         });
         self.submitted += 1;
         self.bytes += pending.bytes;
+        self.events += 1;
         if !lane.waiting.is_empty() {
             lane.waiting.push_back(pending);
         } else if !self.recovery.is_active() && lane.step(&pending) == Step::Send {
@@ -230,6 +238,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     pub fn advance(&mut self) -> Result<()> {
         let now = Instant::now();
         self.take_outcomes(now)?;
+        METRICS.in_flight.set(self.events as i64);
         if now >= self.lanes_expire {
             self.lanes.iter_mut().for_each(Lane::forget_topic);
             self.lanes_expire = now + TOPIC_LIFETIME;
@@ -304,6 +313,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     fn reject(&mut self, pending: Pending<T>, reason: Reason) {
         self.bytes -= pending.bytes;
+        self.events -= 1;
         self.health.progressed();
         self.pronounce_rejected(pending.event, pending.ticket, reason);
     }

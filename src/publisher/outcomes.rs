@@ -7,9 +7,10 @@ use rdkafka::error::RDKafkaErrorCode;
 use super::lane::{Lane, Pending};
 use super::{Publisher, Verdict};
 use crate::backoff::{Backoff, Throttle};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::kafka::producer::{Failure, Mode, News, Outcome, Producer};
 use crate::kafka::topics::{self, Lookup};
+use crate::metrics::{self, Fate, METRICS};
 use crate::rejection::{Cause, Reason};
 
 /// How long a stopped producer's requests may still be answered, which saves duplicates.
@@ -70,6 +71,7 @@ impl Health {
             && self.complaints.reset()
         {
             tracing::info!("Kafka acknowledges events again");
+            METRICS.kafka_reconnects.inc();
         }
         (self.has_worked, self.trouble) = (true, None);
     }
@@ -77,9 +79,7 @@ impl Health {
     fn hear<T>(&mut self, news: &mut News<T>) -> Result<()> {
         let Some(trouble) = news.trouble.take() else { return Ok(()) };
         if news.refused && !self.has_worked {
-            return Err(Error::settings(format!(
-                "cannot log in to Kafka: {trouble}. Check the WALPOST_KAFKA_* settings"
-            )));
+            return Err(crate::kafka::login_refused(&trouble));
         }
         // A rejected batch stops the producer by design, and the event is named instead.
         if !trouble.contains("gap-less") {
@@ -181,7 +181,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         if matches!(failure, Failure::TooLarge | Failure::Rejected) {
             lane.answered();
             self.recovery.backoff = REPLACEMENTS;
-            let reason = rejected(code, &lane.topic, self.router.route(&pending.event).size());
+            let reason = rejected(code, &lane.topic, pending.record_bytes);
             return self.reject_with_followers(*pending, reason);
         }
         lane.put_back(pending);
@@ -222,6 +222,13 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     fn acknowledge(&mut self, pending: Pending<T>) {
         self.bytes -= pending.bytes;
+        self.events -= 1;
+        METRICS.count(pending.event.event_type(), Fate::Published, pending.record_bytes);
+        METRICS.time_acknowledgement(
+            pending.event.occurred_at(),
+            pending.submitted_at,
+            metrics::now(),
+        );
         self.health.acknowledged();
         self.recovery.backoff = REPLACEMENTS;
         self.verdicts.push_back(Verdict::Acknowledged(pending.ticket));

@@ -6,6 +6,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::postgres::reader::{Reader, Selection, Snapshot};
 use crate::postgres::settings::Settings;
+use crate::progress::Progress;
 use crate::source::{Source, Unseen};
 
 /// The rows that were in the tables before the slot. `reader` is the new slot's own snapshot.
@@ -81,6 +82,8 @@ async fn publish(
 ) -> Result<Option<u64>> {
     let patience = database.timeout * 3;
     let mut rows = 0;
+    let mut progress = Progress::of_rows("backfilling");
+    let estimate = selections.iter().map(|selection| selection.estimate).sum();
     let mut last_row = tokio::time::Instant::now();
     reader.start(selections).await?;
     while !reader.is_finished() {
@@ -88,13 +91,15 @@ async fn publish(
             if engine.turn(false, reader.receive()).await?.transpose()?.is_none() {
                 continue;
             }
+            let read_at = crate::metrics::now();
             while engine.delivery.has_room()
                 && let Some(event) = reader.next()?
             {
-                engine.delivery.submit(event);
+                engine.delivery.submit(event, read_at);
                 rows += 1;
             }
             last_row = tokio::time::Instant::now();
+            progress.report(rows, estimate);
         } else if last_row.elapsed() < patience {
             engine.turn(false, std::future::pending::<()>()).await?;
         } else {

@@ -34,9 +34,14 @@ impl Delivery {
             && self.halt().is_none()
     }
 
-    pub fn submit(&mut self, event: Event) {
+    /// `time` is when it was committed or, for a row from the table, read.
+    pub fn submit(&mut self, event: Event, time: i64) {
         if !self.parking.was_discarded(&event) {
-            self.publisher.submit(event, Origin::Source(self.checkpoint.issue()), Standing::New);
+            self.publisher.submit(
+                event,
+                Origin::Source(self.checkpoint.issue(time)),
+                Standing::New,
+            );
             self.take_verdicts();
         }
     }
@@ -58,6 +63,10 @@ impl Delivery {
     /// Every submitted event is in Kafka or parked.
     pub fn is_settled(&self) -> bool {
         self.checkpoint.span() == 0
+    }
+
+    pub fn oldest_time(&self) -> Option<i64> {
+        self.checkpoint.oldest_time()
     }
 
     pub fn halt(&self) -> Option<&Error> {

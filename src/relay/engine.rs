@@ -10,6 +10,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::delivery::Delivery;
 use super::feed::Feed;
+use super::gauges::Gauges;
 use super::inspection::{Findings, Inspection};
 use super::start::Hold;
 use super::witness::Witness;
@@ -58,6 +59,7 @@ pub struct Engine<'a> {
     inspection_due: Instant,
     failover_warning: Option<&'static str>,
     tick: Interval,
+    gauges: Gauges,
 }
 
 impl<'a> Engine<'a> {
@@ -87,6 +89,7 @@ impl<'a> Engine<'a> {
             confirmed: Lsn::ZERO,
             inspection_due: Instant::now(),
             failover_warning: None,
+            gauges: Gauges::default(),
             tick,
         })
     }
@@ -108,22 +111,24 @@ impl<'a> Engine<'a> {
             }
         };
         tokio::select! {
-            biased;
-            () = self.delivery.publisher.ready() => self.delivery.advance()?,
-            done = job => {
-                self.job = None;
-                self.finish_job(done?)?;
-            }
-            _ = self.tick.tick() => {
-                self.delivery.advance()?;
-                self.memory.kafka_has_worked = self.delivery.publisher.has_worked();
-            }
-            received = self.stream.receive(), if listening => {
-                received?;
-                self.read_log()?;
-            }
-            output = other => return Ok(Some(output)),
-        }
+                    biased;
+                    () = self.delivery.publisher.ready() => self.delivery.advance()?,
+                    done = job => {
+                        self.job = None;
+                        self.finish_job(done?)?;
+                    }
+                    _ = self.tick.tick() => {
+                        self.delivery.advance()?;
+                        self.memory.kafka_has_worked = self.delivery.publisher.has_worked();
+        self.stream.report_delivered(self.delivery.safe());
+        self.gauges.update(self.stream.received(), &self.delivery);
+                    }
+                    received = self.stream.receive(), if listening => {
+                        received?;
+                        self.read_log()?;
+                    }
+                    output = other => return Ok(Some(output)),
+                }
         match self.delivery.halt() {
             Some(halt) if self.delivery.publisher.is_idle() => Err(self.halt(halt.clone()).await),
             _ => Ok(None),
@@ -156,7 +161,8 @@ impl<'a> Engine<'a> {
             };
             if let Some(event) = event {
                 self.has_events = true;
-                self.delivery.submit(event);
+                self.delivery
+                    .submit(event, self.stream.commit_time().unwrap_or_else(crate::metrics::now));
             }
         }
         Ok(())
@@ -216,6 +222,7 @@ impl<'a> Engine<'a> {
         self.memory.recovered();
         self.witness.wrote(findings.witness.unwrap_or_default());
         let activity = findings.activity;
+        self.gauges.note_inspection(findings.flushed, activity.oldest_parked_micros);
         self.witness.note_transactions(activity.other_transactions, findings.flushed, now.into());
         if let Some(position) = findings.confirm {
             self.confirmed = position;
@@ -245,6 +252,8 @@ impl<'a> Engine<'a> {
 
     /// Relays everything that is committed now.
     pub async fn catch_up(&mut self) -> Result<()> {
+        // The connection answers in order, so an answer that nobody reads would block this one.
+        self.wait_until(|engine| engine.job.is_none()).await?;
         let now = crate::postgres::server::read(&self.leader.sql).await?.flushed;
         self.follow(|engine| engine.stream.received() >= now).await
     }

@@ -45,6 +45,7 @@ impl Inspection {
             server::read(sql),
             slot::read(sql, &self.names.slot),
         )?;
+        slot.iter().for_each(super::gauges::show_slot);
         server.require_safe()?;
         if let Some(table) = catalog.tables.iter().find(|table| !self.source.knows(table)) {
             self.source.require_no_gap(&catalog)?;
@@ -55,11 +56,16 @@ impl Inspection {
         if slot.is_none_or(|slot| slot.active_pid != Some(self.walsender_pid)) {
             return Err(state::superseded());
         }
-        if unseen.is_empty() && source != self.source {
+        if unseen.is_empty() && source.tables != self.source.tables {
             leader.store_source(&source).await?;
         }
         if let Some(position) = self.witness {
-            leader.raise_witness(position).await?;
+            leader
+                .raise_witness(
+                    position,
+                    if unseen.is_empty() { &source.horizon } else { &self.source.horizon },
+                )
+                .await?;
         }
         if self.confirm.is_some() && server.standbys_flushed.is_some() {
             await_standbys(leader).await?;

@@ -3,11 +3,13 @@
 mod backfill;
 mod delivery;
 mod engine;
-mod feed;
+pub mod feed;
+mod gauges;
 mod inspection;
 pub mod parking;
 mod retries;
 pub mod start;
+pub mod survey;
 pub mod tables;
 mod witness;
 
@@ -17,6 +19,7 @@ use self::engine::Engine;
 use crate::backoff::{Backoff, Throttle};
 use crate::config::Config;
 use crate::error::{Error, Kind, Result};
+use crate::metrics::{METRICS, Role};
 use crate::shutdown::Shutdown;
 
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
@@ -88,6 +91,8 @@ async fn persist(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()>
             return Err(error);
         }
         memory.complain(&error);
+        METRICS.set_role(Role::Disconnected);
+        METRICS.postgres_reconnects.inc();
         if shutdown.unless_requested(tokio::time::sleep(memory.reconnect.wait())).await.is_none() {
             return Ok(());
         }
@@ -103,6 +108,7 @@ async fn session(
 ) -> Result<()> {
     let taken = shutdown.unless_requested(start::take_slot(config, goal, memory)).await;
     let Some(mut hold) = taken.transpose()?.flatten() else { return Ok(()) };
+    METRICS.set_role(Role::Leader);
     let (database, snapshot) = (hold.database.clone(), hold.snapshot.take());
     let owed = tables::backfills(&hold.source, &hold.catalog, config)?;
     let mut engine = Engine::new(config, shutdown, memory, hold).await?;

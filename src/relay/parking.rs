@@ -15,6 +15,7 @@ use crate::backoff::Throttle;
 use crate::checkpoint::Ticket;
 use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::metrics::{Fate, METRICS};
 use crate::postgres::parked::{self, Stored, Totals};
 use crate::postgres::state::Leader;
 use crate::publisher::{self, Publisher, Standing};
@@ -142,6 +143,10 @@ impl Parking {
         Event { plan: self.plan.insert(plan).clone(), row: stored.row.clone() }
     }
 
+    pub fn parked(&self) -> i64 {
+        self.totals.events
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.held_bytes
     }
@@ -254,6 +259,11 @@ impl Parking {
 
     fn note_parked(&mut self, rejection: &Rejection) {
         self.held_bytes -= publisher::weight(&rejection.event);
+        METRICS.count(
+            rejection.event.event_type(),
+            Fate::Parked,
+            rejection.event.row.as_bytes().len(),
+        );
         self.retries.schedule(&rejection.queue.topic);
         if rejection.reason.cause != Cause::Behind && self.named < NAMED_EVENTS {
             self.named += 1;

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use super::feed::Feed;
-use super::{Goal, Memory, tables};
+use super::survey::{self, Survey};
+use super::{Goal, Memory, gauges};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
+use crate::metrics::{METRICS, Role};
 use crate::postgres::reader::{Reader, Snapshot};
 use crate::postgres::settings::Settings;
 use crate::postgres::slot::{self, Slot, Walsender};
@@ -47,23 +49,22 @@ impl Primary {
     }
 
     /// Reads the catalog, and fails if the settings do not fit the tables.
-    pub async fn catalog(&self, config: &Config, recorded: Option<&Source>) -> Result<Catalog> {
+    pub async fn catalog(&self, config: &Config) -> Result<Catalog> {
         let catalog = catalog::read(&self.sql, &config.names).await?;
-        if let Some(source) = recorded {
-            source.require_no_gap(&catalog)?;
+        survey::table_problems(&catalog, config).into_iter().next().map_or(Ok(catalog), Err)
+    }
+
+    /// Fails at the first thing that would stop the relay.
+    async fn survey(&self, config: &Config, memory: &Memory) -> Result<Survey> {
+        let survey = Survey::take(&self.sql, config).await?;
+        if memory.has_record && survey.record.is_none() {
+            return Err(Error::gap(format!(
+                "the record of slot {} is gone: this is another cluster, or the walpost schema \
+                 was dropped",
+                config.names.slot
+            )));
         }
-        catalog.require_tables()?;
-        if catalog.tables.is_empty() && !config.names.reads_messages {
-            let patterns = config.names.tables.join(",");
-            return Err(Error::settings(format!("no table matches WALPOST_TABLE ({patterns})")));
-        }
-        for table in &catalog.tables {
-            tables::plan(table, &config.routing)?;
-            if let Some(defect) = table.storage_defect() {
-                return Err(Error::operator(format!("events would be lost: {defect}")));
-            }
-        }
-        Ok(catalog)
+        survey.require_fit(config, &self.walsender.system_id).map(|()| survey)
     }
 
     /// Creates the state schema, and publishes the tables that `wanted` picks.
@@ -77,29 +78,13 @@ impl Primary {
         let statements = state.to_owned() + &schema::publishing(catalog, &[], wanted);
         let grants = schema::grants(&self.walsender.settings.user, &catalog.table_names());
         schema::apply(&self.sql, &statements, &grants).await?;
-        self.catalog(config, None).await
+        self.catalog(config).await
     }
 
     pub async fn slot(&self, config: &Config) -> Result<Option<Slot>> {
         let slot = slot::read(&self.sql, &config.names.slot).await?;
         slot.as_ref().map(Slot::require_ours).transpose()?;
         Ok(slot)
-    }
-
-    /// Fails if the record was made on another server, or its slot is gone.
-    fn require_continuity(&self, slot: Option<&Slot>, record: &Record, name: &str) -> Result<()> {
-        if record.system_id != self.walsender.system_id {
-            return Err(Error::gap(format!(
-                "the walpost schema was made on another cluster (system identifier {}, now {})",
-                record.system_id, self.walsender.system_id
-            )));
-        }
-        match slot {
-            None if record.phase != Phase::Creating => {
-                Err(Error::gap(format!("slot {name} is gone")))
-            }
-            _ => Ok(()),
-        }
     }
 }
 
@@ -111,7 +96,9 @@ pub async fn take_slot(config: &Config, goal: Goal, memory: &mut Memory) -> Resu
     let mut announced = false;
     let snapshot = loop {
         server::read(&primary.sql).await?.require_safe()?;
-        let holder = primary.slot(config).await?.and_then(|slot| slot.active_pid);
+        let slot = primary.slot(config).await?;
+        slot.iter().for_each(gauges::show_slot);
+        let holder = slot.and_then(|slot| slot.active_pid);
         if holder.is_none() && primary.walsender.try_lock(name).await? {
             let snapshot = prepare(&mut primary, config, memory).await?;
             primary.walsender.unlock().await?;
@@ -127,12 +114,13 @@ pub async fn take_slot(config: &Config, goal: Goal, memory: &mut Memory) -> Resu
         }
         if !std::mem::replace(&mut announced, true) {
             // A standby with bad settings should say so now, not when it is needed.
-            primary.catalog(config, record.as_ref().map(|record| &record.source)).await?;
+            primary.catalog(config).await?;
             tracing::info!("slot {name} is in use; waiting as a standby");
         }
+        METRICS.set_role(Role::Standby);
         tokio::time::sleep(STANDBY_POLL).await;
     };
-    let hold = lead(primary, config, snapshot).await?;
+    let hold = lead(primary, config, memory, snapshot).await?;
     memory.has_record = true;
     Ok(Some(hold))
 }
@@ -144,21 +132,7 @@ async fn prepare(
     memory: &Memory,
 ) -> Result<Option<Reader>> {
     let name = &config.names.slot;
-    let slot = primary.slot(config).await?;
-    let record = state::read(&primary.sql, name).await?;
-    match &record {
-        Some(record) => primary.require_continuity(slot.as_ref(), record, name)?,
-        None if memory.has_record => {
-            return Err(Error::gap(format!(
-                "the record of slot {name} is gone: this is another cluster, or the walpost \
-                 schema was dropped"
-            )));
-        }
-        None => {}
-    }
-    slot.as_ref().map(Slot::require_valid).transpose()?;
-    let catalog = primary.catalog(config, record.as_ref().map(|record| &record.source)).await?;
-
+    let Survey { slot, record, catalog, .. } = primary.survey(config, memory).await?;
     if let Some(slot) = slot {
         if slot.failover == Some(false) && slot.active_pid.is_none() {
             primary.walsender.enable_failover(name).await?;
@@ -172,8 +146,6 @@ async fn prepare(
         Some(source) => source.retarget(&catalog)?,
         None => catalog.accept(config.backfill.then(Backfill::default).as_ref())?,
     };
-    // A slot that nobody can serve would only pin the log.
-    tables::backfills(&source, &catalog, config)?;
     state::reset(&primary.sql, name, &primary.walsender.system_id, &source, None).await?;
     let exported = primary.walsender.create_slot(name).await?;
     tracing::info!("created slot {name}");
@@ -181,12 +153,15 @@ async fn prepare(
 }
 
 /// Holding the slot, so that nobody can move it any more: checks it, and takes over the record.
-async fn lead(primary: Primary, config: &Config, snapshot: Option<Reader>) -> Result<Hold> {
+async fn lead(
+    primary: Primary,
+    config: &Config,
+    memory: &Memory,
+    snapshot: Option<Reader>,
+) -> Result<Hold> {
     let name = &config.names.slot;
-    let slot = primary.slot(config).await?;
+    let Survey { slot, record, catalog, .. } = primary.survey(config, memory).await?;
     let confirmed = slot.and_then(|slot| slot.confirmed_flush_lsn).ok_or_else(state::superseded)?;
-    let record = state::read(&primary.sql, name).await?;
-    let catalog = primary.catalog(config, record.as_ref().map(|record| &record.source)).await?;
     let system_id = &primary.walsender.system_id;
     match &record {
         None => {
@@ -197,12 +172,6 @@ async fn lead(primary: Primary, config: &Config, snapshot: Option<Reader>) -> Re
         }
         Some(Record { phase: Phase::Creating, source, .. }) => {
             state::reset(&primary.sql, name, system_id, source, Some(confirmed)).await?;
-        }
-        Some(Record { witness, .. }) if confirmed > *witness => {
-            return Err(Error::gap(format!(
-                "slot {name} is at {confirmed}, past {witness} where walpost left it, so someone \
-                 else advanced or recreated it"
-            )));
         }
         Some(_) => {}
     }

@@ -33,7 +33,17 @@ pub fn selection(table: &Table, config: &Config) -> Result<Selection> {
             name = table.name,
         )));
     }
-    Selection::all(plan(table, &config.routing)?, &config.reading)
+    if table.row_security {
+        return Err(Error::operator(format!(
+            "row-level security would hide rows of {}. Give the role BYPASSRLS",
+            table.name
+        )));
+    }
+    Selection::all(
+        plan(table, &config.routing)?,
+        table.leaves.iter().map(|leaf| leaf.rows).sum(),
+        &config.reading,
+    )
 }
 
 /// The rows that the tables in `source` still owe.

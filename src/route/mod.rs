@@ -35,6 +35,17 @@ impl Event {
         self.row.get(self.plan.id?)
     }
 
+    pub fn event_type(&self) -> Option<&[u8]> {
+        self.row.get(self.plan.layout.as_ref().ok()?.event_type?)
+    }
+
+    /// In microseconds since 1970.
+    pub fn occurred_at(&self) -> Option<i64> {
+        scalar::epoch_micros(
+            str::from_utf8(self.row.get(self.plan.layout.as_ref().ok()?.occurred_at?)?).ok()?,
+        )
+    }
+
     /// The same for an event whether it is read from the log or, its status changed, from the
     /// table. The payload is included because nothing forces ids to be unique.
     pub fn digest(&self) -> [u8; 32] {

@@ -162,8 +162,8 @@ mod tests {
         #![proptest_config(crate::seeded(2_000))]
 
         #[test]
-        fn unscaled_bytes_are_minimal_twos_complement(wide: i128, shift in 0..128) {
-            let number = wide >> shift;
+        fn unscaled_bytes_are_minimal_twos_complement(wide in any::<i128>(), shift in 0..128u32) {
+            let number: i128 = wide >> shift;
             let bits = 129 - if number < 0 { number.leading_ones() } else { number.leading_zeros() };
             let expected = &number.to_be_bytes()[16 - bits.div_ceil(8) as usize..];
             prop_assert_eq!(unscaled(&number.to_string()), expected);

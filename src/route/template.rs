@@ -53,6 +53,17 @@ impl Template {
         Ok(self)
     }
 
+    /// Whether some row could give `text`. A template without fixed text is taken to give nothing.
+    pub fn could_give(&self, text: &str) -> bool {
+        let pattern = self.pieces.iter().map(|piece| match piece {
+            Piece::Text(text) => regex::escape(text),
+            Piece::Column(_) => ".*".to_owned(),
+        });
+        self.pieces.iter().any(|piece| matches!(piece, Piece::Text(_)))
+            && crate::text::whole_match(&pattern.collect::<String>())
+                .is_ok_and(|pattern| pattern.is_match(text))
+    }
+
     pub fn resolve(&self, relation: &Relation) -> Result<Vec<Piece<usize>>> {
         let resolve = |piece: &Piece<String>| match piece {
             Piece::Text(text) => Ok(Piece::Text(text.clone())),

@@ -149,3 +149,28 @@ fn an_empty_table_needs_no_broker_to_finish_its_first_start() {
     assert_eq!(stack.postgres.run(PHASE), "streaming");
     relay.stop();
 }
+
+#[test]
+fn a_table_that_is_rewritten_after_the_snapshot_is_still_read() {
+    let stack = Stack::new();
+    stack.insert(100);
+    let nowhere = format!("127.0.0.1:{}", free_port());
+    stack
+        .walpost
+        .with("KAFKA_BOOTSTRAP_SERVERS", nowhere)
+        .spawn(&[])
+        .wait_for_log("publishing the rows");
+    // The first transaction delays the snapshot, so that the second can commit between it and the read.
+    let (mut first, mut second) = (stack.postgres.client(), stack.postgres.client());
+    first.batch_execute("BEGIN; SELECT pg_current_xact_id()").unwrap();
+    let mut relay = stack.walpost.spawn(&[]);
+    relay.wait_for_log("waits for open write transactions");
+    second
+        .batch_execute("BEGIN; ALTER TABLE outbox_event ADD noise float DEFAULT random()")
+        .unwrap();
+    first.batch_execute("COMMIT").unwrap();
+    stack.postgres.wait_until("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
+    second.batch_execute("COMMIT").unwrap();
+    relay.wait_for_log("was rewritten");
+    stack.verify();
+}

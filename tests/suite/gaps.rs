@@ -208,7 +208,12 @@ fn an_unlogged_partition() {
 
 #[test]
 fn a_partition_that_was_unlogged_for_a_moment() {
-    let harm = ["ALTER TABLE day_1 SET UNLOGGED", "INSERT", "ALTER TABLE day_1 SET LOGGED"];
+    let harm = [
+        "ALTER TABLE day_1 SET UNLOGGED",
+        "INSERT",
+        "ALTER TABLE day_1 SET LOGGED",
+        "GRANT SELECT ON day_1 TO PUBLIC",
+    ];
     // Which of its rows came in that moment cannot be told, so all come again.
     carries_on(partitioned, &harm, 10);
 }
@@ -242,6 +247,7 @@ fn harmless_changes_raise_no_alarm_and_no_duplicate() {
         "GRANT SELECT ON outbox_event TO PUBLIC",
     ];
     carries_on(partitioned, &changes, 0);
+    carries_on(partitioned, &["VACUUM FULL day_1"], 0);
     carries_on(Stack::new, &["INSERT", "VACUUM (FULL, FREEZE)", "INSERT"], 0);
 }
 

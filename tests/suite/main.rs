@@ -12,6 +12,8 @@ mod failover;
 mod formats;
 mod gaps;
 mod kafka_security;
+mod monitoring;
+mod operating;
 mod outages;
 mod parking;
 mod positions;

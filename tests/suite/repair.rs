@@ -104,3 +104,30 @@ fn a_forced_drop_spares_what_is_not_its_own() {
     );
     assert_eq!(stack.postgres.run("SELECT count(*) FROM pg_publication"), "1");
 }
+
+#[test]
+fn a_starting_point_does_not_cancel_an_unfinished_backfill() {
+    let stack = Stack::new();
+    stack.insert(10);
+    let nowhere = format!("127.0.0.1:{}", crate::support::process::free_port());
+    stack
+        .walpost
+        .with("KAFKA_BOOTSTRAP_SERVERS", nowhere)
+        .spawn(&[])
+        .wait_for_log("publishing the rows");
+    stack.postgres.wait_for_free_slot();
+    stack.postgres.run("SELECT pg_drop_replication_slot('walpost')");
+    stack.walpost.succeeds(&["recover", "--since", "now"]);
+    stack.verify();
+}
+
+#[test]
+fn recover_keeps_a_readable_slot_whose_record_is_gone() {
+    let stack = Stack::new();
+    stack.walpost.start().stop();
+    stack.insert(10);
+    stack.postgres.run("CREATE TABLE kept AS TABLE outbox_event; DELETE FROM outbox_event; DROP SCHEMA walpost CASCADE");
+    stack.walpost.succeeds(&["recover"]);
+    let _relay = stack.walpost.start();
+    stack.tally("kept").assert_sound();
+}

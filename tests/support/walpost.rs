@@ -31,7 +31,12 @@ impl Walpost {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(binary());
-        command.args(arguments).env_clear().env("PATH", "/usr/bin:/bin").envs(&self.0);
+        command
+            .args(arguments)
+            .env_clear()
+            .env("PATH", "/usr/bin:/bin")
+            .env("WALPOST_HTTP_ADDR", "off")
+            .envs(&self.0);
         command
     }
 

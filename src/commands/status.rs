@@ -1,0 +1,151 @@
+//! `walpost status`: are events flowing, and if not, what to do.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{Tone, say_in_tones, say_json};
+use crate::config::Config;
+use crate::error::Result;
+use crate::lsn::Lsn;
+use crate::postgres::parked;
+use crate::postgres::server::{self, Holder};
+use crate::postgres::sql::Sql;
+use crate::postgres::state::Phase;
+use crate::relay::survey::Survey;
+use crate::text::size;
+
+/// The relay reports once a second how far it has delivered.
+const WATCH: Duration = Duration::from_secs(3);
+
+#[derive(Serialize)]
+struct Status {
+    state: &'static str,
+    advice: String,
+    slot: String,
+    active: Option<Holder>,
+    lag_bytes: Option<u64>,
+    retained_wal_bytes: Option<u64>,
+    safe_wal_bytes: Option<i64>,
+    parked_events: i64,
+}
+
+pub async fn run(config: &Config, json: bool) -> Result<()> {
+    let sql = Sql::connect(config.database()?).await?;
+    let survey = Survey::take(&sql, config).await?;
+    let slot = survey.slot.as_ref();
+    let active = server::holder(&sql, slot.and_then(|slot| slot.active_pid)).await?;
+    let parked_events = match survey.record {
+        Some(_) => parked::count(&sql, &config.names.slot).await?.events,
+        None => 0,
+    };
+    let (state, advice) = match survey.problems(config, None).first() {
+        Some(problem) => ("blocked", problem.to_string()),
+        None => {
+            let (state, advice) = diagnose(&sql, &survey, active.as_ref(), parked_events).await?;
+            (state, advice.to_owned())
+        }
+    };
+    let status = Status {
+        state,
+        advice,
+        slot: config.names.slot.clone(),
+        active,
+        lag_bytes: slot.map(|slot| slot.lag_bytes()),
+        retained_wal_bytes: slot.map(|slot| slot.retained_bytes()),
+        safe_wal_bytes: slot.and_then(|slot| slot.safe_wal_size),
+        parked_events,
+    };
+    if json {
+        say_json(&status);
+    } else {
+        print(&status);
+    }
+    Ok(())
+}
+
+async fn diagnose(
+    sql: &Sql,
+    survey: &Survey,
+    holder: Option<&Holder>,
+    parked: i64,
+) -> Result<(&'static str, &'static str)> {
+    let (holder, record) = match (&survey.slot, holder, &survey.record) {
+        (None, ..) => return Ok(("not started", "There is no slot yet. Start walpost.")),
+        (_, None, _) => {
+            return Ok((
+                "stopped",
+                "No relay holds the slot, and Postgres keeps the log for it. Start walpost, or retire it with `walpost drop`.",
+            ));
+        }
+        (_, _, None) => {
+            return Ok(("foreign", "Another program, such as Debezium, holds the slot."));
+        }
+        (_, Some(holder), Some(record)) => (holder, record),
+    };
+    if record.phase != Phase::Streaming {
+        return Ok((
+            "backfilling",
+            "Rows from before the slot are being published. The relay's log shows how far it is.",
+        ));
+    } else if holder.backend_start.is_none() {
+        return Ok((
+            "active",
+            "Use the relay's role, or one with pg_monitor, to see whether it keeps up.",
+        ));
+    }
+    let (goal, before) = (survey.server.flushed, holder.replay_lsn.unwrap_or_default());
+    let (mut delivered, deadline) = (before, tokio::time::Instant::now() + WATCH);
+    while delivered < goal && tokio::time::Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        let now = server::holder(sql, Some(holder.pid)).await?;
+        delivered = now.and_then(|now| now.replay_lsn).unwrap_or(Lsn::ZERO);
+    }
+    Ok(match (delivered >= goal, parked) {
+        (true, 0) => ("flowing", "Every committed event is in Kafka."),
+        (true, _) => (
+            "parked",
+            "Events flow, except for keys with parked events. See `walpost parked list`.",
+        ),
+        _ if delivered > before && before > Lsn::ZERO => {
+            ("catching up", "The relay is working through a backlog.")
+        }
+        _ => (
+            "stalled",
+            "No transaction was finished in 3 s. `walpost check` tests Kafka, and the relay's log names the cause.",
+        ),
+    })
+}
+
+fn print(status: &Status) {
+    let tone = match status.state {
+        "flowing" | "active" => Tone::Good,
+        "blocked" | "stopped" | "stalled" => Tone::Bad,
+        _ => Tone::Warning,
+    };
+    let line = |label: &str, tone, text: &str| {
+        say_in_tones(&[(Tone::Faint, &format!("{label:12}")), (tone, text)])
+    };
+    line("state", tone, status.state);
+    line("", Tone::Plain, &status.advice);
+    line("slot", Tone::Plain, &status.slot);
+    let active = status.active.as_ref().map_or("nobody".to_owned(), |holder| {
+        let from =
+            holder.client_addr.as_ref().map_or(String::new(), |address| format!(" at {address}"));
+        let since = holder
+            .backend_start
+            .as_ref()
+            .map_or(String::new(), |time| format!(" since {time:.19}Z"));
+        format!("{}{from}{since} (walsender {})", holder.application_name, holder.pid)
+    });
+    line("active", Tone::Plain, &active);
+    if let (Some(lag), Some(retained)) = (status.lag_bytes, status.retained_wal_bytes) {
+        let left = status.safe_wal_bytes.map_or("no cap".to_owned(), |left| {
+            format!("{} left before the slot is lost", size(left.max(0) as u64))
+        });
+        line("lag", Tone::Plain, &size(lag));
+        line("retained WAL", Tone::Plain, &format!("{} ({left})", size(retained)));
+    }
+    let tone = if status.parked_events > 0 { Tone::Warning } else { Tone::Plain };
+    line("parked", tone, &status.parked_events.to_string());
+}

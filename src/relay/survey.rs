@@ -1,0 +1,132 @@
+//! One look at the database, and everything in it that would stop the relay. `run` stops at the
+//! first problem; `check` and `status` report them.
+
+use super::tables;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::postgres::server::{self, Server};
+use crate::postgres::slot::{self, Slot};
+use crate::postgres::sql::Sql;
+use crate::postgres::state::{self, Phase, Record};
+use crate::postgres::{catalog, schema};
+use crate::source::{Catalog, Table};
+
+pub struct Survey {
+    pub server: Server,
+    pub slot: Option<Slot>,
+    pub record: Option<Record>,
+    pub catalog: Catalog,
+}
+
+impl Survey {
+    pub async fn take(sql: &Sql, config: &Config) -> Result<Survey> {
+        // The slot first: a working relay raises the witness before the slot, so this order never
+        // shows the slot ahead.
+        let slot = slot::read(sql, &config.names.slot).await?;
+        let (server, record, catalog) = tokio::try_join!(
+            server::read(sql),
+            state::read(sql, &config.names.slot),
+            catalog::read(sql, &config.names)
+        )?;
+        Ok(Survey { server, slot, record, catalog })
+    }
+
+    pub fn require_fit(&self, config: &Config, system_id: &str) -> Result<()> {
+        self.problems(config, Some(system_id)).into_iter().next().map_or(Ok(()), Err)
+    }
+
+    pub fn problems(&self, config: &Config, system_id: Option<&str>) -> Vec<Error> {
+        let mut problems = self.server.problems();
+        problems.extend(self.require_unbroken_slot(&config.names.slot, system_id).err());
+        if let Some(gap) =
+            self.record.as_ref().and_then(|r| r.source.require_no_gap(&self.catalog).err())
+        {
+            problems.push(gap);
+            return problems;
+        }
+        problems.extend(table_problems(&self.catalog, config));
+        for table in self.catalog.tables.iter().filter(|table| table.storage_defect().is_none()) {
+            let Some(publication) = &self.catalog.publication else { continue };
+            let will_be_added =
+                publication.ours && table.memberships.is_empty() && !self.is_adoption();
+            let defect = table
+                .defect(&self.catalog.publication_name, publication)
+                .filter(|_| !will_be_added);
+            problems.extend(defect.map(Error::would_lose));
+        }
+        if self.is_adoption() && self.catalog.publication.is_none() {
+            problems.push(self.catalog.no_publication());
+        }
+        for table in self.catalog.tables.iter().filter(|table| self.owes_backfill(table, config)) {
+            let unreadable = tables::plan(table, &config.routing)
+                .ok()
+                .and(tables::selection(table, config).err());
+            // Before a first start, one trip to the DBA should do.
+            problems.extend(unreadable.map(|error| {
+                if self.record.is_none() { error.with_sql(self.set_up_sql(config)) } else { error }
+            }));
+        }
+        problems
+    }
+
+    /// Everything that a first start would create, and the grants to go with it.
+    pub fn set_up_sql(&self, config: &Config) -> String {
+        let role = config.database().map_or("walpost", |database| &database.user);
+        let state = if self.record.is_none() { schema::STATE } else { "" };
+        state.to_owned()
+            + &schema::publishing(&self.catalog, &[], |_| true)
+            + &schema::grants(role, &self.catalog.table_names())
+    }
+
+    fn is_adoption(&self) -> bool {
+        self.slot.is_some() && self.record.is_none()
+    }
+
+    fn owes_backfill(&self, table: &Table, config: &Config) -> bool {
+        match &self.record {
+            None => config.backfill && self.slot.is_none(),
+            Some(record) => {
+                let known = record.source.tables.iter().find(|known| known.oid == table.oid);
+                known.is_none_or(|known| known.backfill.is_some())
+            }
+        }
+    }
+
+    fn require_unbroken_slot(&self, name: &str, system_id: Option<&str>) -> Result<()> {
+        if let Some(slot) = &self.slot {
+            slot.require_ours()?;
+            slot.require_valid()?;
+        }
+        let Some(record) = &self.record else { return Ok(()) };
+        if let Some(now) = system_id.filter(|now| *now != record.system_id) {
+            return Err(Error::gap(format!(
+                "the walpost schema was made on another cluster (system identifier {}, now {now})",
+                record.system_id
+            )));
+        }
+        match self.slot.as_ref().map(|slot| slot.confirmed_flush_lsn.unwrap_or_default()) {
+            _ if record.phase == Phase::Creating => Ok(()),
+            None => Err(Error::gap(format!("slot {name} is gone"))),
+            Some(confirmed) if confirmed > record.witness => Err(Error::gap(format!(
+                "slot {name} is at {confirmed}, past {} where walpost left it, so someone else \
+                 advanced or recreated it",
+                record.witness
+            ))),
+            Some(_) => Ok(()),
+        }
+    }
+}
+
+/// Where the tables do not fit the settings, or cannot be relayed at all.
+pub fn table_problems(catalog: &Catalog, config: &Config) -> Vec<Error> {
+    let mut problems = Vec::from_iter(catalog.require_tables().err());
+    if catalog.table_names().is_empty() && !config.names.reads_messages {
+        let patterns = config.names.tables.join(",");
+        problems.push(Error::settings(format!("no table matches WALPOST_TABLE ({patterns})")));
+    }
+    for table in &catalog.tables {
+        problems.extend(tables::plan(table, &config.routing).err());
+        problems.extend(table.storage_defect().map(Error::would_lose));
+    }
+    problems
+}
