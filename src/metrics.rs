@@ -45,7 +45,7 @@ pub struct Metrics {
     registry: Registry,
     events: Family<Labels<2>, Counter>,
     event_bytes: Family<Labels<2>, Counter>,
-    event_types: std::sync::Mutex<HashMap<Vec<u8>, Tally>>,
+    event_types: std::sync::Mutex<HashMap<Vec<u8>, &'static Tally>>,
     ack_latency: Histogram,
     event_age: Histogram,
     oldest_age: Gauge<f64, AtomicU64>,
@@ -66,7 +66,22 @@ pub struct Metrics {
 }
 
 /// One event type's counters of events and bytes, by [`Fate`].
-type Tally = [(Counter, Counter); 2];
+pub struct Tally {
+    event_type: Vec<u8>,
+    counters: [(Counter, Counter); 2],
+}
+
+impl Tally {
+    pub fn is_for(&self, event_type: &[u8]) -> bool {
+        self.event_type == event_type
+    }
+
+    pub fn count(&self, fate: Fate, bytes: usize) {
+        let (events, event_bytes) = &self.counters[fate as usize];
+        events.inc();
+        event_bytes.inc_by(bytes as u64);
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Fate {
@@ -157,32 +172,26 @@ impl Metrics {
         }
     }
 
-    pub fn count(&self, event_type: Option<&[u8]>, fate: Fate, bytes: usize) {
+    /// The counters of one event type. They last as long as the process, and their number is bounded.
+    pub fn tally_of(&self, event_type: &[u8]) -> &'static Tally {
         let mut known = self.event_types.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        let add = |tally: &Tally| {
-            tally[fate as usize].0.inc();
-            tally[fate as usize].1.inc_by(bytes as u64);
-        };
-        let name = event_type.unwrap_or_default();
-        let name = &name[..name.len().min(MAX_LABEL_BYTES)];
-        let is_full = known.len() >= MAX_EVENT_TYPES;
-        match known.get(name).or_else(|| known.get(&b"other"[..]).filter(|_| is_full)) {
-            Some(tally) => add(tally),
-            None => {
-                let name = if is_full { b"other" } else { name };
-                add(known.entry(name.to_vec()).or_insert(self.tally(name)));
-            }
+        let name = &event_type[..event_type.len().min(MAX_LABEL_BYTES)];
+        if let Some(tally) = known.get(name) {
+            return tally;
         }
+        let name = if known.len() >= MAX_EVENT_TYPES { b"other" } else { name };
+        known.entry(name.to_vec()).or_insert_with(|| Box::leak(Box::new(self.tally(name))))
     }
 
     fn tally(&self, event_type: &[u8]) -> Tally {
         let is_unsafe = |c: char| c == '"' || c == '\\' || !crate::text::is_printable(c);
         let label = String::from_utf8_lossy(event_type).replace(is_unsafe, "_");
-        ["published", "parked"].map(|result| {
+        let counters = ["published", "parked"].map(|result| {
             let labels = [("event_type", label.clone()), ("result", result.to_owned())];
             let events = self.events.get_or_create(&labels).clone();
             (events, self.event_bytes.get_or_create(&labels).clone())
-        })
+        });
+        Tally { event_type: event_type.to_vec(), counters }
     }
 
     /// All three are in microseconds since 1970.

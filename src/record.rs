@@ -25,6 +25,9 @@ pub struct Draft {
     pub partition: Option<i32>,
     /// Milliseconds since 1970. `None` is the time of sending.
     pub timestamp: Option<i64>,
+    /// These two are for the metrics. The time is in microseconds since 1970.
+    pub event_type: Part,
+    pub occurred_at: Option<i64>,
     /// Why the record cannot be published as it is. It never quotes the payload.
     pub defect: Option<String>,
     made: Vec<u8>,
@@ -35,6 +38,7 @@ impl Draft {
         self.topic.clear();
         (self.key, self.value, self.defect) = (Part::Null, Part::Null, None);
         (self.partition, self.timestamp) = (None, None);
+        (self.event_type, self.occurred_at) = (Part::Null, None);
         self.headers.clear();
         self.made.clear();
         self.made.shrink_to(1 << 20);
@@ -95,6 +99,14 @@ impl<'a> Record<'a> {
 
     pub fn timestamp(&self) -> Option<i64> {
         self.draft.timestamp
+    }
+
+    pub fn event_type(&self) -> &'a [u8] {
+        self.bytes(&self.draft.event_type).unwrap_or_default()
+    }
+
+    pub fn occurred_at(&self) -> Option<i64> {
+        self.draft.occurred_at
     }
 
     pub fn defect(&self) -> Option<&'a str> {

@@ -75,6 +75,7 @@ async fn publish(
             _ = tokio::time::timeout(Duration::from_secs(1), publisher.ready()) => publisher.advance()?,
             received = reader.receive(), if may_read => {
                 received?;
+                publisher.read_clock();
                 while publisher.has_room(0) && let Some(event) = reader.next()? {
                     publisher.submit(event, (), Standing::New);
                 }

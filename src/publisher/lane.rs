@@ -31,7 +31,9 @@ pub struct Pending<T> {
     /// Its share of the limit on what is in flight.
     pub bytes: usize,
     pub record_bytes: usize,
-    /// In microseconds since 1970.
+    pub tally: &'static crate::metrics::Tally,
+    /// These two are in microseconds since 1970.
+    pub occurred_at: Option<i64>,
     pub submitted_at: i64,
     /// It was in a rejected batch, and must be tried alone.
     pub suspect: bool,

@@ -68,6 +68,9 @@ pub struct Publisher<T: Send + Sync + 'static> {
     lookups: JoinSet<(usize, Lookup)>,
     wake: Arc<Notify>,
     health: Health,
+    /// In microseconds since 1970. It is read once for a burst of events, not for each.
+    clock: i64,
+    last_tally: Option<&'static metrics::Tally>,
     submitted: u64,
     /// These two count what has no verdict yet.
     events: usize,
@@ -100,6 +103,8 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             lookups: JoinSet::new(),
             wake,
             health: Health::new(has_worked),
+            clock: metrics::now(),
+            last_tally: None,
             submitted: 0,
             events: 0,
             bytes: 0,
@@ -126,6 +131,12 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.verdicts.pop_front()
     }
 
+    /// Call it before a burst of submissions.
+    pub fn read_clock(&mut self) -> i64 {
+        self.clock = metrics::now();
+        self.clock
+    }
+
     pub fn submit(&mut self, event: Event, ticket: T, standing: Standing) {
         let record = self.router.route(&event);
         let record_bytes = record.size();
@@ -146,6 +157,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             Some(_) => return self.pronounce_rejected(event, ticket, Reason::behind()),
             None => {}
         }
+        let same_type = self.last_tally.filter(|tally| tally.is_for(record.event_type()));
+        let tally = *self
+            .last_tally
+            .insert(same_type.unwrap_or_else(|| METRICS.tally_of(record.event_type())));
         let pending = Box::new(Pending {
             ticket,
             event: event.clone(),
@@ -155,7 +170,9 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             partition: record.partition(),
             bytes: weight(&event),
             record_bytes,
-            submitted_at: metrics::now(),
+            tally,
+            occurred_at: record.occurred_at(),
+            submitted_at: self.clock,
             suspect: standing == Standing::Parked(Cause::Record),
             flaw,
         });
@@ -237,6 +254,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     /// Reads Kafka's answers and moves waiting events on. Call it at least once a second.
     pub fn advance(&mut self) -> Result<()> {
         let now = Instant::now();
+        self.read_clock();
         self.take_outcomes(now)?;
         METRICS.in_flight.set(self.events as i64);
         if now >= self.lanes_expire {

@@ -10,7 +10,7 @@ use crate::backoff::{Backoff, Throttle};
 use crate::error::Result;
 use crate::kafka::producer::{Failure, Mode, News, Outcome, Producer};
 use crate::kafka::topics::{self, Lookup};
-use crate::metrics::{self, Fate, METRICS};
+use crate::metrics::{Fate, METRICS};
 use crate::rejection::{Cause, Reason};
 
 /// How long a stopped producer's requests may still be answered, which saves duplicates.
@@ -223,12 +223,8 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     fn acknowledge(&mut self, pending: Pending<T>) {
         self.bytes -= pending.bytes;
         self.events -= 1;
-        METRICS.count(pending.event.event_type(), Fate::Published, pending.record_bytes);
-        METRICS.time_acknowledgement(
-            pending.event.occurred_at(),
-            pending.submitted_at,
-            metrics::now(),
-        );
+        pending.tally.count(Fate::Published, pending.record_bytes);
+        METRICS.time_acknowledgement(pending.occurred_at, pending.submitted_at, self.clock);
         self.health.acknowledged();
         self.recovery.backoff = REPLACEMENTS;
         self.verdicts.push_back(Verdict::Acknowledged(pending.ticket));

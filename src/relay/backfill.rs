@@ -91,7 +91,7 @@ async fn publish(
             if engine.turn(false, reader.receive()).await?.transpose()?.is_none() {
                 continue;
             }
-            let read_at = crate::metrics::now();
+            let read_at = engine.delivery.publisher.read_clock();
             while engine.delivery.has_room()
                 && let Some(event) = reader.next()?
             {

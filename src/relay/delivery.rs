@@ -86,6 +86,7 @@ impl Delivery {
     pub fn finish_chore(&mut self, done: parking::Done) {
         // Reopening a key relies on knowing every event that waits on it.
         self.take_verdicts();
+        self.publisher.read_clock();
         for ticket in self.parking.finish(done, &mut self.publisher) {
             self.checkpoint.settle(ticket);
         }

@@ -136,7 +136,7 @@ impl<'a> Engine<'a> {
     }
 
     fn read_log(&mut self) -> Result<()> {
-        let stopping = self.shutdown.is_requested();
+        let (stopping, now) = (self.shutdown.is_requested(), self.delivery.publisher.read_clock());
         while self.delivery.has_room()
             && (self.stream.in_transaction() || !stopping)
             && let Some(item) = self.stream.next()?
@@ -161,8 +161,7 @@ impl<'a> Engine<'a> {
             };
             if let Some(event) = event {
                 self.has_events = true;
-                self.delivery
-                    .submit(event, self.stream.commit_time().unwrap_or_else(crate::metrics::now));
+                self.delivery.submit(event, self.stream.commit_time().unwrap_or(now));
             }
         }
         Ok(())

@@ -259,11 +259,9 @@ impl Parking {
 
     fn note_parked(&mut self, rejection: &Rejection) {
         self.held_bytes -= publisher::weight(&rejection.event);
-        METRICS.count(
-            rejection.event.event_type(),
-            Fate::Parked,
-            rejection.event.row.as_bytes().len(),
-        );
+        METRICS
+            .tally_of(rejection.event.event_type())
+            .count(Fate::Parked, rejection.event.row.as_bytes().len());
         self.retries.schedule(&rejection.queue.topic);
         if rejection.reason.cause != Cause::Behind && self.named < NAMED_EVENTS {
             self.named += 1;

@@ -35,15 +35,10 @@ impl Event {
         self.row.get(self.plan.id?)
     }
 
-    pub fn event_type(&self) -> Option<&[u8]> {
-        self.row.get(self.plan.layout.as_ref().ok()?.event_type?)
-    }
-
-    /// In microseconds since 1970.
-    pub fn occurred_at(&self) -> Option<i64> {
-        scalar::epoch_micros(
-            str::from_utf8(self.row.get(self.plan.layout.as_ref().ok()?.occurred_at?)?).ok()?,
-        )
+    /// Empty if there is none.
+    pub fn event_type(&self) -> &[u8] {
+        let column = self.plan.layout.as_ref().ok().and_then(|layout| layout.event_type);
+        column.and_then(|column| self.row.get(column)).unwrap_or_default()
     }
 
     /// The same for an event whether it is read from the log or, its status changed, from the
@@ -109,6 +104,10 @@ impl<'a> Build<'a> {
         }
         self.draft.value = self.value();
         self.headers();
+        self.draft.event_type =
+            self.layout.event_type.map_or(Part::Null, |column| self.printed(column));
+        self.draft.occurred_at =
+            self.layout.occurred_at.and_then(|column| scalar::epoch_micros(self.text(column)?));
         self.draft.timestamp = self.layout.timestamp.and_then(|column| self.millis(column));
         if let Some(text) = self.layout.partition.and_then(|column| self.text(column)) {
             let number = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
@@ -181,8 +180,10 @@ impl<'a> Build<'a> {
     /// `None`, which means the time of sending, for NULL and for what Kafka cannot express.
     fn millis(&self, column: usize) -> Option<i64> {
         let text = str::from_utf8(self.text(column)?).ok()?;
-        let millis =
-            text.parse().ok().or_else(|| Some(scalar::epoch_micros(text)?.div_euclid(1000)));
+        let millis = text
+            .parse()
+            .ok()
+            .or_else(|| Some(scalar::epoch_micros(text.as_bytes())?.div_euclid(1000)));
         millis.filter(|&millis| millis >= 0)
     }
 }

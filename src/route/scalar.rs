@@ -77,23 +77,31 @@ pub fn unscaled(plain: &str) -> Vec<u8> {
     bytes
 }
 
+fn number(digits: &[u8]) -> Option<i64> {
+    let digit = |byte: &u8| byte.is_ascii_digit().then(|| i64::from(byte - b'0'));
+    digits.iter().take(9).try_fold(0, |sum, byte| Some(sum * 10 + digit(byte)?))
+}
+
 /// Microseconds since midnight, from `10:15:30.5`.
-pub fn time_micros(text: &str) -> Option<i64> {
-    let (clock, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let seconds =
-        clock.split(':').try_fold(0, |sum, part| Some(sum * 60 + part.parse::<i64>().ok()?))?;
-    let digits = fraction.bytes().chain([b'0'; 6]).take(6);
-    Some(digits.fold(seconds, |sum, digit| sum * 10 + i64::from(digit.wrapping_sub(b'0'))))
+pub fn time_micros(text: &[u8]) -> Option<i64> {
+    let Some((clock, rest)) = text.split_first_chunk::<8>() else { return Some(0) };
+    let seconds = number(&clock[..2])? * 3600 + number(&clock[3..5])? * 60 + number(&clock[6..])?;
+    let fraction = rest.get(1..).unwrap_or_default();
+    Some(
+        seconds * 1_000_000
+            + number(fraction)? * 10i64.pow(6usize.checked_sub(fraction.len())? as u32),
+    )
 }
 
 /// Microseconds since 1970, from a date or a timestamp as a UTC session prints it.
-pub fn epoch_micros(text: &str) -> Option<i64> {
-    let common_era = text.strip_suffix(" BC");
-    let text = common_era.unwrap_or(text).trim_end_matches("+00");
-    let (date, time) = text.split_once(' ').unwrap_or((text, "0"));
-    let mut parts = date.split('-').map(|part| part.parse::<i64>().ok());
-    let (year, month, day) = (parts.next()??, parts.next()??, parts.next()??);
-    let year = if common_era.is_some() { 1 - year } else { year };
+pub fn epoch_micros(text: &[u8]) -> Option<i64> {
+    let before_christ = text.strip_suffix(b" BC");
+    let text = before_christ.unwrap_or(text);
+    let text = text.strip_suffix(b"+00").unwrap_or(text);
+    let (year, rest) = text.split_at(text.iter().position(|&byte| byte == b'-')?);
+    let (date, time) = (rest.first_chunk::<6>()?, rest.get(7..).unwrap_or_default());
+    let (year, month, day) = (number(year)?, number(&date[1..3])?, number(&date[4..])?);
+    let year = if before_christ.is_some() { 1 - year } else { year };
     // Counting years from March puts the leap day last.
     let (year, month) = if month <= 2 { (year - 1, month + 9) } else { (year, month - 3) };
     let leap_days = year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400);
@@ -101,7 +109,7 @@ pub fn epoch_micros(text: &str) -> Option<i64> {
     days.checked_mul(MICROS_PER_DAY)?.checked_add(time_micros(time)?)
 }
 
-pub fn epoch_days(text: &str) -> Option<i64> {
+pub fn epoch_days(text: &[u8]) -> Option<i64> {
     Some(epoch_micros(text)?.div_euclid(MICROS_PER_DAY))
 }
 
@@ -173,7 +181,7 @@ mod tests {
         fn times_agree_with_jiff(micros in -62_135_596_800_000_000i64..253_402_000_000_000_000) {
             let time = jiff::Timestamp::from_microsecond(micros).unwrap();
             let printed = time.to_string().replace('T', " ").replace('Z', "+00");
-            prop_assert_eq!(epoch_micros(&printed), Some(micros));
+            prop_assert_eq!(epoch_micros(printed.as_bytes()), Some(micros));
             let stamp = rfc3339(printed.as_bytes()).unwrap();
             prop_assert_eq!(str::from_utf8(&stamp).unwrap(), format!("{time:.6}"));
         }

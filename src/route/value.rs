@@ -166,12 +166,12 @@ impl Kind {
             Kind::Timestamp(_) if text == "-infinity" => {
                 Value::Literal(INFINITIES.1.to_string().into())
             }
-            Kind::Timestamp(unit) => scaled(unit, scalar::epoch_micros(text)?)?,
-            Kind::Time(unit) => scaled(unit, scalar::time_micros(text)?)?,
+            Kind::Timestamp(unit) => scaled(unit, scalar::epoch_micros(bytes)?)?,
+            Kind::Time(unit) => scaled(unit, scalar::time_micros(bytes)?)?,
             Kind::Date { connect: false } => {
-                Value::Literal(scalar::epoch_days(text)?.to_string().into())
+                Value::Literal(scalar::epoch_days(bytes)?.to_string().into())
             }
-            Kind::Date { .. } => instant(scalar::epoch_days(text)?, scalar::epoch_micros(text)?)?,
+            Kind::Date { .. } => instant(scalar::epoch_days(bytes)?, scalar::epoch_micros(bytes)?)?,
             Kind::Number(_) | Kind::Text(_) | Kind::Enum | Kind::Document => {
                 Value::Literal(text.into())
             }
