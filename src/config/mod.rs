@@ -104,8 +104,11 @@ impl Config {
 }
 
 fn database(env: &Variables) -> Result<Option<postgres::settings::Settings>> {
+    let mut url_file = None;
     let (origin, url) = match env.secret(names::DATABASE_URL.name)? {
-        Some(Secret::File(file)) => (names::DATABASE_URL_FILE.name, Some(file.read()?)),
+        Some(Secret::File(file)) => {
+            (names::DATABASE_URL_FILE.name, Some(url_file.insert(file).read()?))
+        }
         Some(Secret::Value(url)) => (names::DATABASE_URL.name, Some(url)),
         _ => ("DATABASE_URL", env.named("DATABASE_URL").map(str::to_owned)),
     };
@@ -119,7 +122,9 @@ fn database(env: &Variables) -> Result<Option<postgres::settings::Settings>> {
             return Ok(None);
         }
         let home = env.named("HOME").map(Path::new);
-        postgres::settings::Settings::new(&parameters, password, home, timeout).map(Some)
+        let mut settings = postgres::settings::Settings::new(&parameters, password, home, timeout)?;
+        settings.url_file = url_file;
+        Ok::<_, String>(Some(settings))
     };
     build().map_err(|why| Error::settings(format!("{origin}: {why}")))
 }

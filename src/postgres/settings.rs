@@ -12,7 +12,7 @@ use tokio_postgres::config::ChannelBinding;
 use super::conninfo::{self, Parameters};
 use super::tls::{self, Mode};
 use crate::error::Result;
-use crate::secret::Secret;
+use crate::secret::{Secret, SecretFile};
 
 const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
@@ -56,7 +56,10 @@ pub struct Settings {
     pub tcp_user_timeout: Option<Duration>,
     /// How long the server bears with a silent walpost.
     pub timeout: Duration,
+    /// The file that the URL came from, whose password may rotate.
+    pub url_file: Option<SecretFile>,
     password: Option<Secret>,
+    given_password: Option<Secret>,
     passfile: Option<PathBuf>,
 }
 
@@ -102,7 +105,9 @@ impl Settings {
             keepalive: (given.number("keepalives")? != Some(0)).then_some(keepalive),
             tcp_user_timeout: given.number("tcp_user_timeout")?.map(Duration::from_millis),
             timeout,
-            password: password.or(given.text("password").map(Secret::Value)),
+            url_file: None,
+            password,
+            given_password: given.text("password").map(Secret::Value),
             passfile: given.path("passfile").or(home.map(|home| home.join(".pgpass"))),
         })
     }
@@ -114,7 +119,12 @@ impl Settings {
     }
 
     pub async fn password_for(&self, host: &Host) -> Result<Option<String>> {
-        if let Some(secret) = &self.password {
+        let url = self.url_file.as_ref().map(SecretFile::read).transpose()?;
+        let in_url = url.and_then(|url| conninfo::parse(&url).ok()?.remove("password"));
+        let in_url = in_url.filter(|password| !password.is_empty()).map(Secret::Value);
+        if let Some(secret) =
+            [&self.password, &in_url, &self.given_password].into_iter().flatten().next()
+        {
             return secret.reveal().await.map(Some);
         }
         let file = self.passfile.as_ref().and_then(|path| std::fs::read_to_string(path).ok());

@@ -166,19 +166,22 @@ fn a_rotated_password_is_read_for_each_connection() {
     admit(&mut stack, "host all all all scram-sha-256");
     let folder = Folder::new("secrets");
     let path = folder.join("password").display().to_string();
-    for (setting, value) in [
-        ("DATABASE_PASSWORD_FILE", path.clone()),
-        ("DATABASE_PASSWORD_COMMAND", format!("cat {path}")),
+    let (direct, port) = (at(&stack, "user=relay"), stack.postgres.port);
+    let url = format!("host=127.0.0.1 port={port} dbname=postgres user=relay password=");
+    for (walpost, before) in [
+        (direct.with("DATABASE_PASSWORD_FILE", &path), ""),
+        (direct.with("DATABASE_PASSWORD_COMMAND", format!("cat {path}")), ""),
+        (direct.with("DATABASE_URL", "").with("DATABASE_URL_FILE", &path), &url),
     ] {
         stack.postgres.run("ALTER ROLE relay PASSWORD 'first'");
-        folder.write("password", "first\n");
-        let mut relay = at(&stack, "user=relay").with(setting, value).start();
+        folder.write("password", format!("{before}first\n"));
+        let mut relay = walpost.start();
         stack.postgres.run("ALTER ROLE relay PASSWORD 'second'");
         stack.postgres.run(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'relay' AND backend_type <> 'walsender'",
         );
         relay.wait_for_log("password authentication failed");
-        folder.write("password", "second\n");
+        folder.write("password", format!("{before}second\n"));
         stack.insert(10);
         stack.verify();
     }

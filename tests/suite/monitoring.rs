@@ -52,7 +52,7 @@ fn the_age_rises_while_kafka_is_down_also_after_a_restart_and_then_falls_to_0() 
     stack.kafka.stop(0);
     stack.insert(10);
     served.reaches(AGE, |age| age > 3.0);
-    assert_eq!(served.value("walpost_in_flight_events"), 10.0);
+    served.reaches("walpost_in_flight_events", |events| events == 10.0);
     assert_eq!([served.get("/healthz").0, served.get("/readyz").0], [200, 200]);
     relay.kill();
     let _relay = served.walpost.start();

@@ -4,7 +4,6 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use super::process::free_port;
 
@@ -18,7 +17,6 @@ struct Link {
 #[derive(Default)]
 struct Shared {
     target: AtomicU16,
-    delay: Duration,
     drop_answers: AtomicBool,
     links: Mutex<Vec<Arc<Link>>>,
 }
@@ -30,14 +28,9 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn to(target: u16) -> Proxy {
-        Proxy::with_delay(target, Duration::ZERO)
-    }
-
-    /// `delay` applies in each direction.
-    pub fn with_delay(target: u16, delay: Duration) -> Proxy {
         let port = free_port();
         let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
-        let shared = Arc::new(Shared { target: target.into(), delay, ..Shared::default() });
+        let shared = Arc::new(Shared { target: target.into(), ..Shared::default() });
         let weak = Arc::downgrade(&shared);
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -80,21 +73,13 @@ impl Proxy {
 }
 
 fn carry(shared: Arc<Shared>, link: Arc<Link>, from: usize) {
-    let (queue, queued) = std::sync::mpsc::sync_channel::<(Instant, Vec<u8>)>(256);
-    let (reading, delay) = (link.clone(), shared.delay);
     let _ = link.ends[from].set_nodelay(true);
     std::thread::spawn(move || {
+        let (mut source, mut to) = (&link.ends[from], &link.ends[1 - from]);
         let mut buffer = vec![0; 64 * 1024];
-        while let Ok(count @ 1..) = (&reading.ends[from]).read(&mut buffer)
-            && queue.send((Instant::now() + delay, buffer[..count].to_vec())).is_ok()
-        {}
-    });
-    std::thread::spawn(move || {
-        let mut to = &link.ends[1 - from];
-        for (due, bytes) in queued {
-            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        while let Ok(count @ 1..) = source.read(&mut buffer) {
             let lost = link.dead.load(SeqCst) || (from == 1 && shared.drop_answers.load(SeqCst));
-            if !lost && to.write_all(&bytes).is_err() {
+            if !lost && to.write_all(&buffer[..count]).is_err() {
                 break;
             }
         }
