@@ -172,6 +172,7 @@ fn what_would_change_records_is_refused_by_name() {
     for (contents, words) in [
         (&b"{\"database.password\": hunter2}"[..], "line 1"),
         (b"a=\xe9", "not UTF-8"),
+        (b"// Ours\n{}", "no comments"),
         (b"\n", "no options"),
     ] {
         assert!(!with_file(&folder, contents).fails(&[], 2, &[words]).contains("hunter2"));

@@ -58,10 +58,12 @@ pub fn read(path: &str) -> Result<String, String> {
 
 fn parse(text: &str) -> Result<Properties, String> {
     let starts_line = |start: &str| text.lines().any(|line| line.trim_start().starts_with(start));
-    let options = if text.trim_start().starts_with(['{', '[']) {
+    let options = if text.lines().any(|line| line.starts_with(['{', '[']))
+        || text.trim_start().starts_with('{')
+    {
         let json = serde_json::from_str(text);
         from_tree(&json.map_err(|e| {
-            format!("its JSON is broken at line {}, column {}", e.line(), e.column())
+            format!("its JSON is broken at line {}, column {}. JSON allows no comments or trailing commas", e.line(), e.column())
         })?)?
     } else if starts_line("kind:") || starts_line("apiVersion:") {
         let documents = YamlLoader::load_from_str(text);

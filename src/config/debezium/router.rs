@@ -22,6 +22,11 @@ pub fn translate(options: &mut Options<'_>, out: &mut Translation) -> Result<()>
         match options.take_or(&option, "")?.as_str() {
             ROUTER if router.is_none() => router = Some(prefix.clone()),
             DECODER if router.is_none() => messages(options, &prefix, out)?,
+            "" => {
+                return Err(Error::settings(format!(
+                    "Debezium's transforms names {name}, but there is no {option}"
+                )));
+            }
             other => {
                 let why = "walpost has the outbox router, and the message decoder before it";
                 return Err(refusal(&format!("{option}={other}"), why));
