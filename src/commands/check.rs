@@ -186,7 +186,7 @@ async fn sample_rows(
 async fn kafka(config: &Config, report: &mut Report<'_>, mut sample: Sample) -> Result<()> {
     let settings = &config.publishing()?.kafka;
     let cluster = Cluster::connect(settings).await?;
-    report.ok(format!("Kafka answers, with {} brokers", cluster.brokers.len()));
+    report.ok(format!("Kafka answers (brokers: {})", cluster.brokers.len()));
     for topic in cluster.topics.iter().filter(|topic| config.routing.topic.could_give(topic)) {
         sample.entry(topic.clone()).or_default();
     }

@@ -8,6 +8,8 @@ use crate::postgres::sql::Sql;
 use crate::postgres::state;
 use crate::text::quoted;
 
+const TITLES: [&str; 4] = ["id", "topic", "key", "size"];
+
 async fn connect(config: &Config) -> Result<Sql> {
     let sql = Sql::connect(config.database()?).await?;
     let slot = &config.names.slot;
@@ -33,9 +35,16 @@ pub async fn list(config: &Config, json: bool) -> Result<()> {
             crate::text::size(event.bytes as u64),
         ]
     };
-    let widths = events.iter().map(cells).fold([0; 4], |widths, cells| {
+    let widths = events.iter().map(cells).fold(TITLES.map(str::len), |widths, cells| {
         std::array::from_fn(|at| widths[at].max(cells[at].chars().count()))
     });
+    if !json && !events.is_empty() && std::io::IsTerminal::is_terminal(&std::io::stdout()) {
+        let titles = TITLES.iter().zip(widths).map(|(title, width)| format!("{title:width$}  "));
+        super::say_in_tones(&[(
+            Tone::Faint,
+            &format!("{:22}{}reason", "parked at", titles.collect::<String>()),
+        )]);
+    }
     for event in &events {
         if json {
             super::say_json(event);
