@@ -98,6 +98,8 @@ pub async fn recover(config: &Config, recovery: &Recovery) -> Result<()> {
     });
     match slot {
         Some(slot) if same_publication && !slot.is_invalidated() && !recovery.new_slot => {
+            // A role that may not do this was told to have a DBA do it.
+            let _ = schema::refresh_walsenders(&primary.sql).await;
             say(format!("Slot {name} can still be read, so it is kept."));
         }
         Some(_) => primary.walsender.drop_slot(name).await?,

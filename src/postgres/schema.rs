@@ -126,3 +126,20 @@ pub fn for_dba(statements: &str, grants: &str) -> Error {
     Error::operator("this role may not make these changes. Have a DBA run the SQL below")
         .with_sql(format!("{statements}{grants}"))
 }
+
+/// A walsender of Postgres 14 remembers that a table is unpublished, and goes on skipping its rows
+/// after it becomes a partition. Any change to a publication makes it look again, also in a replay.
+pub async fn refresh_walsenders(sql: &Sql) -> Result<()> {
+    const CHANGE: &str = "CREATE PUBLICATION walpost_refresh; DROP PUBLICATION walpost_refresh;";
+    if sql.version >= 15 {
+        return Ok(());
+    }
+    sql.run(CHANGE).await.map_err(|error| match error.is("42501") {
+        true => Error::operator(format!(
+            "events may be missing: Postgres 14 can skip the rows of an attached partition. Let \
+             this role CREATE in the database and start walpost again, or have a DBA run \
+             `{CHANGE}` and then run `walpost recover`"
+        )),
+        false => error,
+    })
+}

@@ -5,7 +5,9 @@ use super::tables;
 use crate::config::Config;
 use crate::error::Result;
 use crate::postgres::reader::{Reader, Selection, Snapshot};
+use crate::postgres::schema;
 use crate::postgres::settings::Settings;
+use crate::postgres::sql::Sql;
 use crate::progress::Progress;
 use crate::source::{Source, Unseen};
 
@@ -45,6 +47,9 @@ pub async fn unseen_rows(
 ) -> Result<()> {
     engine.catch_up().await?;
     let open = async {
+        if unseen.iter().any(|unseen| unseen.written_from.is_none()) {
+            schema::refresh_walsenders(&Sql::connect(database).await?).await?;
+        }
         let mut reader = Reader::open(database, Snapshot::Now).await?;
         let mut selections = Vec::new();
         for unseen in &unseen {
