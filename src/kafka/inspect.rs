@@ -100,14 +100,10 @@ impl Cluster {
         // and each list is read within the count that came with it.
         unsafe {
             let mut request = sys::rd_kafka_ConfigResource_new(kind, resource.as_ptr());
-            let queue = sys::rd_kafka_queue_new(handle);
-            sys::rd_kafka_DescribeConfigs(handle, &mut request, 1, ptr::null(), queue);
-            sys::rd_kafka_ConfigResource_destroy(request);
-            let event = sys::rd_kafka_queue_poll(queue, DEADLINE.as_millis() as i32);
-            sys::rd_kafka_queue_destroy(queue);
-            if event.is_null() {
-                return None;
-            }
+            let event = super::admin::ask(handle, DEADLINE, |queue| {
+                sys::rd_kafka_DescribeConfigs(handle, &mut request, 1, ptr::null(), queue);
+                sys::rd_kafka_ConfigResource_destroy(request);
+            })?;
             let (mut resources, mut count) = (0, 0);
             let result = sys::rd_kafka_event_DescribeConfigs_result(event);
             let found = sys::rd_kafka_DescribeConfigs_result_resources(result, &mut resources);

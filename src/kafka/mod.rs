@@ -1,5 +1,6 @@
 //! Everything that talks to Kafka.
 
+mod admin;
 mod client;
 mod credentials;
 pub mod inspect;

@@ -112,14 +112,12 @@ fn create<T: Send + Sync>(client: &Client<T>, topic: &str, new: &NewTopic) -> Lo
                 [setting, value].map(|text| CString::new(&**text).unwrap_or_default());
             sys::rd_kafka_NewTopic_set_config(request, setting.as_ptr(), value.as_ptr());
         }
-        let queue = sys::rd_kafka_queue_new(handle);
-        sys::rd_kafka_CreateTopics(handle, &mut request, 1, ptr::null(), queue);
-        sys::rd_kafka_NewTopic_destroy(request);
-        let event = sys::rd_kafka_queue_poll(queue, DEADLINE.as_millis() as i32);
-        sys::rd_kafka_queue_destroy(queue);
-        if event.is_null() {
+        let Some(event) = super::admin::ask(handle, DEADLINE, |queue| {
+            sys::rd_kafka_CreateTopics(handle, &mut request, 1, ptr::null(), queue);
+            sys::rd_kafka_NewTopic_destroy(request);
+        }) else {
             return Lookup::Unanswered;
-        }
+        };
         let mut count = 0;
         let result = sys::rd_kafka_event_CreateTopics_result(event);
         let results = sys::rd_kafka_CreateTopics_result_topics(result, &mut count);
