@@ -42,7 +42,12 @@ SELECT json_build_object(
             'name', format('%I.%I', n.nspname, c.relname),
             'configured_as', w.name,
             'relation', json_build_object(
-                'schema', n.nspname, 'name', c.relname, 'columns', attributes.columns),
+                'schema', n.nspname, 'name', c.relname, 'table_oid', c.oid::bigint,
+                'columns', attributes.columns),
+            'indexes', ARRAY(
+                SELECT json_build_object('column', attname, 'partial', indpred IS NOT NULL)
+                FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
+                WHERE indrelid = c.oid AND indisvalid ORDER BY indexrelid),
             'unpublished_columns', attributes.unpublished,
             'partitioned', c.relkind = 'p',
             'has_heirs', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
 
-use crate::commands::{self, check, init, migrate, parked, repair, replay, status, tail};
+use crate::commands::{self, check, handover, init, migrate, parked, repair, replay, status, tail};
 use crate::config::{Config, Origins};
 use crate::error::Result;
 use crate::postgres::parked::Request;
@@ -95,7 +95,7 @@ enum Command {
         #[arg(long)]
         dry_run: bool,
     },
-    /// Accept the present server, slot and publication without republishing
+    /// Accept the present server, slot and publication without republishing; or move to polling
     Adopt,
     /// Remove the slot, the state, and the publication if walpost made it
     Drop {
@@ -212,10 +212,15 @@ async fn execute(command: Command, config: &Config, origins: &Origins) -> Result
             replay::run(config, &replay::Rows { ids, since, until }, dry_run).await
         }
         Command::Recover { since, new_slot, dry_run } => {
-            repair::recover(config, &repair::Recovery { since, new_slot, dry_run }).await
+            let recovery = repair::Recovery { since, new_slot, dry_run };
+            match config.polling {
+                Some(_) => handover::recover(config, &recovery).await,
+                None => repair::recover(config, &recovery).await,
+            }
         }
+        Command::Adopt if config.polling.is_some() => handover::adopt(config).await,
         Command::Adopt => repair::adopt(config).await,
-        Command::Drop { force } => repair::drop(config, force).await,
+        Command::Drop { force } => commands::drop::run(config, force).await,
     }
 }
 

@@ -52,6 +52,10 @@ impl Error {
         Error::new(Kind::Other, message)
     }
 
+    pub fn is_gap(&self) -> bool {
+        self.kind == Kind::Operator && self.message.starts_with("events may be missing")
+    }
+
     /// Events may have bypassed the slot.
     pub fn gap(cause: impl fmt::Display) -> Error {
         Error::operator(format!(

@@ -22,6 +22,8 @@ const SECONDS: [f64; 16] = [
     3600.0,
 ];
 
+const ROWS: [f64; 8] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0];
+
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 type Labels<const N: usize> = [(&'static str, String); N];
@@ -54,6 +56,8 @@ pub struct Metrics {
     pub safe_wal: Gauge,
     pub in_flight: Gauge,
     pub parked: Gauge,
+    rows_leased: Counter,
+    lease_batch: Histogram,
     pub postgres_reconnects: Counter,
     pub kafka_reconnects: Counter,
     role: Family<Labels<1>, Gauge>,
@@ -146,6 +150,18 @@ impl Metrics {
             ),
             in_flight: add(r, "in_flight_events", "Events that wait for Kafka", Gauge::default()),
             parked: add(r, "parked_events", "Events that are parked", Gauge::default()),
+            rows_leased: add(
+                r,
+                "rows_leased",
+                "Rows that this worker has leased",
+                Counter::default(),
+            ),
+            lease_batch: add(
+                r,
+                "lease_batch_size",
+                "Rows in each claim that found any",
+                Histogram::new(ROWS),
+            ),
             postgres_reconnects: reconnects("postgres"),
             kafka_reconnects: reconnects("kafka"),
             role: add(r, "role", "1 for this instance's role", Family::default()),
@@ -199,6 +215,16 @@ impl Metrics {
         self.ack_latency.observe(seconds(read_at, now));
         if let Some(occurred_at) = occurred_at {
             self.event_age.observe(seconds(occurred_at, now));
+        }
+    }
+
+    pub fn count_claim(&self, rows: usize, leaves_backlog: bool) {
+        if rows > 0 {
+            self.rows_leased.inc_by(rows as u64);
+            self.lease_batch.observe(rows as f64);
+        }
+        if !leaves_backlog {
+            self.current_at.store(now(), Relaxed);
         }
     }
 

@@ -11,6 +11,9 @@ pub struct Relation {
     pub schema: String,
     pub name: String,
     pub columns: Vec<Column>,
+    /// Of the relayed table that its rows are in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table_oid: Option<u32>,
     /// Why its rows must not be published, under any settings.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defect: Option<String>,

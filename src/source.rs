@@ -43,6 +43,7 @@ pub struct Table {
     pub name: String,
     pub configured_as: String,
     pub relation: Relation,
+    pub indexes: Vec<Index>,
     pub partitioned: bool,
     pub has_heirs: bool,
     /// The publication gives its rows under a parent's name.
@@ -57,6 +58,13 @@ pub struct Table {
     pub owned: bool,
     /// The tables that hold its rows: its partitions, or itself.
     pub leaves: Vec<Leaf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Index {
+    /// The first of its columns.
+    column: String,
+    partial: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -81,7 +89,7 @@ pub struct LeafIdentity {
 }
 
 /// What the relay's record remembers of the catalog.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Source {
     pub publication: String,
     pub publication_oid: u32,
@@ -89,6 +97,12 @@ pub struct Source {
     pub tables: Vec<KnownTable>,
     /// What is not in this record was done by this transaction or a later one.
     pub horizon: String,
+    /// No row that Kafka has was left unmarked, so polling would not send old events again.
+    #[serde(default)]
+    pub marked: bool,
+    /// Workers lease the rows, and there is no slot. The fields above are empty.
+    #[serde(default)]
+    pub polled: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,6 +136,10 @@ pub struct Unseen {
 }
 
 impl Table {
+    pub fn has_index(&self, column: &str, partial: bool) -> bool {
+        self.indexes.iter().any(|index| index.column == column && index.partial == partial)
+    }
+
     /// Why inserts would not all reach the slot, with the SQL that mends it.
     pub fn defect(&self, name: &str, publication: &Publication) -> Option<String> {
         let (table, quoted) = (&self.name, postgres_protocol::escape::escape_identifier(name));
@@ -237,6 +255,7 @@ impl Catalog {
             horizon: self.horizon.clone(),
             publication_version: publication.version.clone(),
             tables: self.tables.iter().map(|table| table.known(backfill.cloned())).collect(),
+            ..Source::default()
         })
     }
 }
@@ -311,6 +330,7 @@ impl Source {
         self.require_no_gap(catalog)?;
         let mut next = catalog.accept(Some(&Backfill::default()))?;
         next.horizon.clone_from(&self.horizon);
+        next.marked = self.marked;
         for now in &mut next.tables {
             if let Some(was) = self.tables.iter().find(|known| known.oid == now.oid) {
                 now.clone_from(was);
@@ -323,6 +343,7 @@ impl Source {
     pub fn follow(&self, catalog: &Catalog) -> Result<(Source, Vec<Unseen>)> {
         self.require_no_gap(catalog)?;
         let mut next = catalog.accept(Some(&Backfill::default()))?;
+        next.marked = self.marked;
         let mut unseen = Vec::new();
         for (table, now) in catalog.tables.iter().zip(&mut next.tables) {
             if let Some(was) = self.tables.iter().find(|known| known.oid == table.oid) {

@@ -7,13 +7,16 @@ use crate::config::{Config, Origins};
 use crate::error::{Error, Kind, Result};
 use crate::kafka::inspect::{Cluster, Topic};
 use crate::kafka::topics;
+use crate::postgres::link::Link;
 use crate::postgres::reader::{Reader, Snapshot};
+use crate::postgres::server::Room;
 use crate::postgres::settings::Settings;
 use crate::postgres::slot::Walsender;
 use crate::postgres::sql::Sql;
 use crate::postgres::{parked, schema, server};
+use crate::relay::cleanup::Cleanup;
 use crate::relay::survey::Survey;
-use crate::relay::tables;
+use crate::relay::{poll, tables};
 use crate::route::Router;
 use crate::source::Catalog;
 
@@ -78,7 +81,10 @@ pub async fn run(config: &Config, origins: &Origins) -> Result<()> {
 
 async fn postgres(config: &Config, report: &mut Report<'_>, sample: &mut Sample) -> Result<()> {
     let database = config.database()?;
-    let walsender = report.passed(Walsender::connect(database).await);
+    let walsender = match config.polling {
+        Some(_) => None,
+        None => report.passed(Walsender::connect(database).await),
+    };
     let sql = Sql::connect(database).await?;
     if let Some(walsender) = &walsender {
         report.ok(format!(
@@ -86,65 +92,99 @@ async fn postgres(config: &Config, report: &mut Report<'_>, sample: &mut Sample)
             sql.version, walsender.settings.hosts[0]
         ));
     }
-    let grants = |tables: &[String]| schema::grants(&database.user, tables);
-    let survey = Survey::take(&sql, config).await.map_err(|error| match error.is("42501") {
-        true => error.with_sql(grants(&config.names.plain_tables())),
+    let with_grants = |error: Error| match error.is("42501") {
+        true => error.with_sql(tables::grants(config, &config.names.plain_tables())),
         false => error,
-    })?;
-    let failures = report.failures.len();
-    let system_id = walsender.as_ref().map(|walsender| walsender.system_id.as_str());
-    survey.problems(config, system_id).into_iter().for_each(|problem| report.fail(problem));
-    if report.failures.len() == failures {
+    };
+    let survey = Survey::take(&sql, config).await.map_err(with_grants)?;
+    let problems =
+        survey.problems(config, walsender.as_ref().map(|walsender| walsender.system_id.as_str()));
+    let fits = problems.is_empty();
+    problems.into_iter().for_each(|problem| report.fail(problem));
+    if fits
+        && report
+            .passed(rehearse(config, &survey.catalog, report).await.map_err(with_grants))
+            .is_some()
+    {
         report.ok(format!(
             "the tables fit the settings: {}",
             survey.catalog.table_names().join(", ")
         ));
-        report.ok(match (&survey.slot, &survey.record) {
-            (None, _) => format!("slot {} will be created", config.names.slot),
-            (Some(_), None) => {
-                format!("slot {} will be adopted where it stands", config.names.slot)
-            }
-            (Some(_), Some(_)) => {
-                format!("slot {} and its publication show no gap", config.names.slot)
-            }
-        });
     }
 
     let room = server::room(&sql).await?;
     let has_state = schema::has_state(&sql).await?;
-    let publishing = schema::publishing(&survey.catalog, &[], |_| true);
-    let owns_all =
-        survey.catalog.tables.iter().all(|table| table.owned || !table.memberships.is_empty());
-    let needs_create = !has_state || survey.catalog.publication.is_none();
-    if (needs_create && !room.may_create)
-        || (!publishing.is_empty() && !owns_all)
-        || (has_state && !room.may_write_state)
-    {
+    let lacks_rights = match config.polling {
+        Some(_) => !has_state && !room.may_create,
+        None => {
+            slot(config, &survey, &room, (fits, walsender.is_some()), report);
+            let tables = &survey.catalog.tables;
+            let owns_all = tables.iter().all(|table| table.owned || !table.memberships.is_empty());
+            let needs_create = !has_state || survey.catalog.publication.is_none();
+            (needs_create && !room.may_create)
+                || (!schema::publishing(&survey.catalog, &[], |_| true).is_empty() && !owns_all)
+        }
+    };
+    if lacks_rights || (has_state && !room.may_write_state) {
         report.fail(schema::for_dba(&survey.set_up_sql(config), ""));
     }
     if room.read_only {
-        report.fail(Error::operator("the database is read-only, so walpost cannot write its state. Turn default_transaction_read_only off"));
+        report.fail(Error::operator(
+            "the database is read-only, so walpost cannot write its state. Turn \
+             default_transaction_read_only off",
+        ));
+    }
+    if survey.has_run()
+        && let count @ 1.. = parked::count(&sql, &config.names.slot).await?.events
+    {
+        report.warn(format!("{count} events are parked; `walpost parked list` shows why"));
+    }
+    sample_rows(config, database, &survey.catalog, report, sample).await
+}
+
+/// Has the server judge the statements that clean up and lease.
+async fn rehearse(config: &Config, catalog: &Catalog, report: &Report<'_>) -> Result<()> {
+    let database = config.database()?;
+    Cleanup::<()>::open(config, database, catalog, None).await?;
+    if config.polling.is_some() {
+        let queues = poll::queues(&mut Link::connect(database).await?, catalog, config).await?;
+        queues.iter().filter_map(|queue| queue.slowness()).for_each(|warning| report.warn(warning));
+    }
+    Ok(())
+}
+
+fn slot(
+    config: &Config,
+    survey: &Survey,
+    room: &Room,
+    (fits, has_walsender): (bool, bool),
+    report: &mut Report<'_>,
+) {
+    let name = &config.names.slot;
+    if fits {
+        report.ok(match (&survey.slot, &survey.record) {
+            (None, _) => format!("slot {name} will be created"),
+            (Some(_), None) => format!("slot {name} will be adopted where it stands"),
+            (Some(_), Some(_)) => format!("slot {name} and its publication show no gap"),
+        });
     }
     if survey.slot.is_none() && room.free_slots <= 0 {
         report.fail(Error::operator(
             "no replication slot is free. Raise max_replication_slots, or drop an unused one",
         ));
     }
-    if room.free_senders <= 0 && walsender.is_some() {
+    if room.free_senders <= 0 && has_walsender {
         report.warn(
             "a standby walpost or `tail` would find no walsender free. Raise max_wal_senders",
         );
     }
     if !room.caps_wal {
-        report.warn("a long outage can fill the disk with log. Cap that: ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'");
+        report.warn(
+            "a long outage can fill the disk with log. Cap that: ALTER SYSTEM SET \
+             max_slot_wal_keep_size = '50GB'",
+        );
     }
     survey.server.failover_warning().into_iter().for_each(|warning| report.warn(warning));
-    if survey.record.is_some()
-        && let count @ 1.. = parked::count(&sql, &config.names.slot).await?.events
-    {
-        report.warn(format!("{count} events are parked; `walpost parked list` shows why"));
-    }
-    sample_rows(config, database, &survey.catalog, report, sample).await
 }
 
 async fn sample_rows(

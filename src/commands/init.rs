@@ -14,34 +14,49 @@ pub fn print_sql(config: &Config) {
     for table in &tables {
         say_lines(&(schema::outbox_table(table) + "\n"));
     }
+    say_lines(&archive(config, &tables));
     say_lines(&(schema::STATE.to_owned() + "\n"));
-    say_lines(&(schema::unless_present(&schema::publication(&names.publication, &tables)) + "\n"));
-    let role = config.database().map_or("walpost", |database| &database.user);
-    say_lines(&schema::grants(role, &tables));
+    say_lines(
+        &(match config.polling {
+            Some(_) => schema::WORKERS.to_owned(),
+            None => schema::unless_present(&schema::publication(&names.publication, &tables)),
+        } + "\n"),
+    );
+    say_lines(&tables::grants(config, &tables));
+}
+
+fn archive(config: &Config, tables: &[String]) -> String {
+    let names = config.cleanup.archive.as_ref().zip(tables.first());
+    names.map_or(String::new(), |(archive, outbox)| schema::archive_table(archive, outbox))
 }
 
 pub async fn run(config: &Config) -> Result<()> {
     let (database, names) = (config.database()?, &config.names);
     let sql = Sql::connect(database).await?;
     let mut catalog = catalog::read(&sql, names).await?;
-    let grants = schema::grants(&database.user, &catalog.table_names());
+    let grants = tables::grants(config, &catalog.table_names());
+    let archive = archive(config, &catalog.table_names());
     for table in &catalog.tables {
         tables::plan(table, &config.routing)?;
     }
     let record = state::read(&sql, &names.slot).await?;
     let created = std::mem::take(&mut catalog.missing);
     let mut statements: String = created.iter().map(|name| schema::outbox_table(name)).collect();
-    if !schema::has_state(&sql).await? {
-        statements += schema::STATE;
+    statements += &(archive + &schema::missing_state(&sql, config.polling.is_some()).await?);
+    if config.polling.is_none() {
+        let is_new =
+            |table: &Table| record.as_ref().is_none_or(|record| !record.source.knows(table));
+        statements += &schema::publishing(&catalog, &created, is_new);
     }
-    let is_new = |table: &Table| record.as_ref().is_none_or(|record| !record.source.knows(table));
-    statements += &schema::publishing(&catalog, &created, is_new);
     schema::apply(&sql, &statements, &grants).await?;
-    catalog::read(&sql, names).await?.accept(None)?;
-
     for name in created {
         say(format!("Created table {name}."));
     }
+    if config.polling.is_some() {
+        say("The walpost schema is ready.");
+        return Ok(());
+    }
+    catalog::read(&sql, names).await?.accept(None)?;
     say(format!("The walpost schema and publication {} are ready.", names.publication));
     if let Err(problem) = server::read(&sql).await?.require_safe() {
         say(format!("Before you run walpost: {problem}."));

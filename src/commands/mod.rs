@@ -1,6 +1,8 @@
 //! The commands other than `run`.
 
 pub mod check;
+pub mod drop;
+pub mod handover;
 pub mod init;
 pub mod migrate;
 mod output;

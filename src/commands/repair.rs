@@ -1,27 +1,24 @@
-//! `recover`, `adopt` and `drop`: the commands that change the slot or its record.
+//! `recover` and `adopt`: the commands that mend the slot and its record.
 
 use std::time::Duration;
-
-use postgres_protocol::escape::escape_identifier;
 
 use super::say;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::postgres::reader::{Reader, Snapshot};
-use crate::postgres::slot::{Slot, Walsender};
-use crate::postgres::state::{self, Phase, Record};
-use crate::postgres::stream::{Item, Stream};
-use crate::postgres::{catalog, parked, schema, server};
+use crate::postgres::slot::Slot;
+use crate::postgres::state::{self, Record};
+use crate::postgres::{catalog, schema, server};
 use crate::relay::start::Primary;
 use crate::relay::{self, Goal, tables};
 use crate::shutdown::Shutdown;
-use crate::source::{Backfill, Catalog};
+use crate::source::Backfill;
 
 /// A relay that has just exited, or that a supervisor keeps restarting, holds the slot briefly.
 const RELEASE_WAIT: Duration = Duration::from_secs(3);
 
 /// Takes the lock at a moment when no relay holds the slot.
-async fn take_over(config: &Config) -> Result<(Primary, Option<Slot>, Option<Record>)> {
+pub(super) async fn take_over(config: &Config) -> Result<(Primary, Option<Slot>, Option<Record>)> {
     let mut primary = Primary::connect(config).await?;
     let name = &config.names.slot;
     let deadline = tokio::time::Instant::now() + RELEASE_WAIT;
@@ -30,7 +27,7 @@ async fn take_over(config: &Config) -> Result<(Primary, Option<Slot>, Option<Rec
             let slot = primary.slot(config).await?;
             if slot.as_ref().is_none_or(|slot| slot.active_pid.is_none()) {
                 let record = state::read(&primary.sql, name).await?;
-                return Ok((primary, slot, record));
+                return Ok((primary, slot, record.filter(|record| !record.source.polled)));
             }
         }
         if tokio::time::Instant::now() >= deadline {
@@ -74,7 +71,7 @@ pub async fn recover(config: &Config, recovery: &Recovery) -> Result<()> {
     let (mut primary, slot, record) = take_over(config).await?;
     server::read(&primary.sql).await?.require_safe()?;
     let name = &config.names.slot;
-    let grants = schema::grants(&primary.walsender.settings.user, &catalog.table_names());
+    let grants = tables::grants(config, &catalog.table_names());
     schema::apply(&primary.sql, &schema::mending(&catalog), &grants).await?;
     let had_publication = catalog.publication.is_some();
     let catalog = primary
@@ -148,91 +145,4 @@ pub async fn adopt(config: &Config) -> Result<()> {
     state::reset(&primary.sql, name, &primary.walsender.system_id, &source, Some(position)).await?;
     say(format!("Adopted slot {name} at {position}. Start walpost again."));
     Ok(())
-}
-
-pub async fn drop(config: &Config, force: bool) -> Result<()> {
-    let (mut primary, slot, record) = take_over(config).await?;
-    let names = &config.names;
-    let catalog = catalog::read(&primary.sql, names).await?;
-    if !force {
-        let undelivered = undelivered(config, &primary, slot.as_ref(), record.as_ref(), &catalog);
-        if let Some(what) = undelivered.await? {
-            return Err(Error::operator(format!(
-                "{what}. Run walpost until they are delivered, or give them up with --force"
-            )));
-        }
-    }
-    if slot.is_some() {
-        primary.walsender.drop_slot(&names.slot).await?;
-        say(format!("Dropped slot {}.", names.slot));
-    }
-    let has_state = schema::has_state(&primary.sql).await?;
-    let in_use =
-        if has_state { state::remove(&primary.sql, &names.slot).await? } else { Vec::new() };
-    let (mut statements, mut dropped) = (String::new(), Vec::new());
-    if catalog.publication.is_some_and(|p| p.ours) && !in_use.contains(&names.publication) {
-        statements += &format!("DROP PUBLICATION {};\n", escape_identifier(&names.publication));
-        dropped.push(format!("Dropped publication {}.", names.publication));
-    }
-    if has_state && in_use.is_empty() {
-        statements += schema::DROP_STATE;
-        dropped.push("Dropped the walpost schema.".to_owned());
-    }
-    schema::apply(&primary.sql, &statements, "").await?;
-    dropped.iter().for_each(say);
-    say("The outbox table is untouched.");
-    Ok(())
-}
-
-async fn undelivered(
-    config: &Config,
-    primary: &Primary,
-    slot: Option<&Slot>,
-    record: Option<&Record>,
-    catalog: &Catalog,
-) -> Result<Option<String>> {
-    let unknown = || Ok(Some("there is a gap, so events may be undelivered".to_owned()));
-    if let Some(record) = record {
-        let parked = parked::count(&primary.sql, &config.names.slot).await?.events;
-        if parked > 0 {
-            return Ok(Some(format!("{parked} events are parked")));
-        } else if record.phase != Phase::Streaming {
-            return Ok(Some("rows from before the slot are not all published".to_owned()));
-        } else if slot.is_none_or(|slot| slot.confirmed_flush_lsn > Some(record.witness))
-            || record.source.require_no_gap(catalog).is_err()
-        {
-            return unknown();
-        }
-    }
-    match slot {
-        None => Ok(None),
-        Some(slot) if slot.is_invalidated() || !catalog.missing.is_empty() => unknown(),
-        Some(_) => {
-            let holds = slot_holds_events(config, primary, catalog).await?;
-            Ok(holds.then(|| "the slot holds undelivered events".to_owned()))
-        }
-    }
-}
-
-/// Reads the slot to the present, confirming nothing.
-async fn slot_holds_events(config: &Config, primary: &Primary, catalog: &Catalog) -> Result<bool> {
-    let now = server::read(&primary.sql).await?.flushed;
-    let mut walsender = Walsender::connect(&primary.walsender.settings).await?;
-    Stream::request(&mut walsender, &config.names).await?;
-    let mut stream = Stream::new(walsender);
-    while stream.received() < now {
-        stream.idle().await?;
-        while let Some(item) = stream.next()? {
-            let is_event = match item {
-                Item::Insert { oid, .. } => catalog.tables.iter().any(|table| table.oid == oid),
-                Item::Logical(message) => config.message_prefixes.accept(&message.prefix),
-                _ => false,
-            };
-            if is_event {
-                return Ok(true);
-            }
-        }
-    }
-    stream.close().await?;
-    Ok(false)
 }

@@ -8,15 +8,19 @@ use super::{Tone, say_in_tones, say_json};
 use crate::config::Config;
 use crate::error::Result;
 use crate::lsn::Lsn;
+use crate::postgres::crew::{self, Member};
+use crate::postgres::link::Link;
 use crate::postgres::parked;
 use crate::postgres::server::{self, Holder};
 use crate::postgres::sql::Sql;
 use crate::postgres::state::Phase;
 use crate::relay::survey::Survey;
+use crate::relay::tables;
 use crate::text::size;
 
 /// The relay reports once a second how far it has delivered.
 const WATCH: Duration = Duration::from_secs(3);
+const WATCHED_ROWS: usize = 10_000;
 
 #[derive(Serialize)]
 struct Status {
@@ -28,6 +32,9 @@ struct Status {
     retained_wal_bytes: Option<u64>,
     safe_wal_bytes: Option<i64>,
     parked_events: i64,
+    /// Only for polling.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workers: Option<Vec<Member>>,
 }
 
 pub async fn run(config: &Config, json: bool) -> Result<()> {
@@ -35,14 +42,21 @@ pub async fn run(config: &Config, json: bool) -> Result<()> {
     let survey = Survey::take(&sql, config).await?;
     let slot = survey.slot.as_ref();
     let active = server::holder(&sql, slot.and_then(|slot| slot.active_pid)).await?;
-    let parked_events = match survey.record {
-        Some(_) => parked::count(&sql, &config.names.slot).await?.events,
-        None => 0,
+    let parked_events = match survey.has_run() {
+        true => parked::count(&sql, &config.names.slot).await?.events,
+        false => 0,
+    };
+    let workers = match survey.is_polled && crew::exists(&sql).await? {
+        true => Some(crew::read(&sql, &config.names.slot).await?.0),
+        false => config.polling.map(|_| Vec::new()),
     };
     let (state, advice) = match survey.problems(config, None).first() {
         Some(problem) => ("blocked", problem.to_string()),
         None => {
-            let (state, advice) = diagnose(&sql, &survey, active.as_ref(), parked_events).await?;
+            let (state, advice) = match &workers {
+                Some(workers) => diagnose_polling(config, &survey, workers, parked_events).await?,
+                None => diagnose(&sql, &survey, active.as_ref(), parked_events).await?,
+            };
             (state, advice.to_owned())
         }
     };
@@ -55,6 +69,7 @@ pub async fn run(config: &Config, json: bool) -> Result<()> {
         retained_wal_bytes: slot.map(|slot| slot.retained_bytes()),
         safe_wal_bytes: slot.and_then(|slot| slot.safe_wal_size),
         parked_events,
+        workers,
     };
     if json {
         say_json(&status);
@@ -101,20 +116,58 @@ async fn diagnose(
         let now = server::holder(sql, Some(holder.pid)).await?;
         delivered = now.and_then(|now| now.replay_lsn).unwrap_or(Lsn::ZERO);
     }
-    Ok(match (delivered >= goal, parked) {
+    Ok(verdict(delivered >= goal, delivered > before && before > Lsn::ZERO, parked))
+}
+
+/// Watches the rows at the head of each queue.
+async fn diagnose_polling(
+    config: &Config,
+    survey: &Survey,
+    workers: &[Member],
+    parked: i64,
+) -> Result<(&'static str, &'static str)> {
+    if config.polling.is_none() {
+        return Ok((
+            "polled",
+            "Workers poll these tables. Set WALPOST_SOURCE=poll to see how they fare.",
+        ));
+    } else if workers.is_empty() {
+        return Ok((
+            if survey.is_polled { "stopped" } else { "not started" },
+            "No worker polls. Start walpost.",
+        ));
+    }
+    let mut link = Link::connect(config.database()?).await?;
+    let deadline = tokio::time::Instant::now() + WATCH;
+    for table in &survey.catalog.tables {
+        let queue = tables::queue(table, config)?;
+        let head = link.run(&queue.waiting(None, WATCHED_ROWS)).await?;
+        let ids: Vec<&[u8]> = head.iter().filter_map(|row| row.get(0)).collect();
+        let mut left = ids.len();
+        while left > 0 && tokio::time::Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            left = link.run(&queue.waiting(Some(&ids), WATCHED_ROWS)).await?.len();
+        }
+        if left > 0 || ids.len() == WATCHED_ROWS {
+            return Ok(verdict(false, left < ids.len(), parked));
+        }
+    }
+    Ok(verdict(true, true, parked))
+}
+
+fn verdict(is_current: bool, has_moved: bool, parked: i64) -> (&'static str, &'static str) {
+    match (is_current, parked) {
         (true, 0) => ("flowing", "Every committed event is in Kafka."),
         (true, _) => (
             "parked",
             "Events flow, except for keys with parked events. See `walpost parked list`.",
         ),
-        _ if delivered > before && before > Lsn::ZERO => {
-            ("catching up", "The relay is working through a backlog.")
-        }
+        _ if has_moved => ("catching up", "The relay is working through a backlog."),
         _ => (
             "stalled",
             "No transaction was finished in 3 s. `walpost check` tests Kafka, and the relay's log names the cause.",
         ),
-    })
+    }
 }
 
 fn print(status: &Status) {
@@ -128,7 +181,6 @@ fn print(status: &Status) {
     };
     line("state", tone, status.state);
     line("", Tone::Plain, &status.advice);
-    line("slot", Tone::Plain, &status.slot);
     let active = status.active.as_ref().map_or("nobody".to_owned(), |holder| {
         let from =
             holder.client_addr.as_ref().map_or(String::new(), |address| format!(" at {address}"));
@@ -138,7 +190,14 @@ fn print(status: &Status) {
             .map_or(String::new(), |time| format!(" since {time:.19}Z"));
         format!("{}{from}{since} (walsender {})", holder.application_name, holder.pid)
     });
-    line("active", Tone::Plain, &active);
+    if let Some(workers) = &status.workers {
+        for Member { name, state } in workers {
+            line("worker", Tone::Plain, &format!("{name} ({})", state.name()));
+        }
+    } else {
+        line("slot", Tone::Plain, &status.slot);
+        line("active", Tone::Plain, &active);
+    }
     if let (Some(lag), Some(retained)) = (status.lag_bytes, status.retained_wal_bytes) {
         let left = status.safe_wal_bytes.map_or("no cap".to_owned(), |left| {
             format!("{} left before the slot is lost", size(left.max(0) as u64))

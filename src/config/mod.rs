@@ -1,5 +1,6 @@
 //! From environment variables to each module's own settings.
 
+mod cleanup;
 mod debezium;
 mod kafka;
 pub mod reference;
@@ -33,6 +34,9 @@ pub struct Config {
     pub routing: Arc<route::Settings>,
     pub message_prefixes: route::message::Prefixes,
     pub backfill: bool,
+    /// Present if rows are leased instead of read from the log.
+    pub polling: Option<postgres::lease::Settings>,
+    pub cleanup: postgres::cleanup::Settings,
     /// Present if a Debezium configuration is in use.
     pub migration: Option<Migration>,
     pub reading: reader::Columns,
@@ -51,8 +55,11 @@ impl Config {
         let migration = debezium::apply(&mut env, origins)?;
         let column = |setting| routing::column(&env, setting);
         let message_prefixes = env.parse(names::MESSAGE_PREFIX, routing::prefixes)?;
+        let polling = cleanup::polling(&env)?;
         Ok(Config {
-            database: database(&env)?,
+            database: database(&env, polling.is_some())?,
+            cleanup: cleanup::read(&env, polling.is_some())?,
+            polling,
             publishing: publisher::Settings {
                 kafka: kafka::read(&env)?,
                 max_in_flight_bytes: env.bytes(names::MAX_IN_FLIGHT)?,
@@ -72,6 +79,8 @@ impl Config {
                 sequence: column(names::COLUMN_SEQUENCE),
                 status: column(names::COLUMN_STATUS),
                 published_at: column(names::COLUMN_PUBLISHED_AT),
+                lease_owner: column(names::COLUMN_LEASE_OWNER),
+                lease_until: column(names::COLUMN_LEASE_UNTIL),
             },
             parking: parking::Settings {
                 halt: env.one_of(names::ON_BAD_EVENT, &[("park", false), ("halt", true)])?,
@@ -103,7 +112,7 @@ impl Config {
     }
 }
 
-fn database(env: &Variables) -> Result<Option<postgres::settings::Settings>> {
+fn database(env: &Variables, pooled: bool) -> Result<Option<postgres::settings::Settings>> {
     let mut url_file = None;
     let (origin, url) = match env.secret(names::DATABASE_URL.name)? {
         Some(Secret::File(file)) => {
@@ -123,7 +132,7 @@ fn database(env: &Variables) -> Result<Option<postgres::settings::Settings>> {
         }
         let home = env.named("HOME").map(Path::new);
         let mut settings = postgres::settings::Settings::new(&parameters, password, home, timeout)?;
-        settings.url_file = url_file;
+        (settings.url_file, settings.pooled) = (url_file, pooled);
         Ok::<_, String>(Some(settings))
     };
     build().map_err(|why| Error::settings(format!("{origin}: {why}")))

@@ -43,8 +43,15 @@ settings! {
         "One or more tables, comma-separated, as SQL would name them, or patterns. `-` for none.";
     MESSAGE_PREFIX = "", "Logical messages with these prefixes, or patterns, are events.";
     BACKFILL = "true", "Whether a first start publishes the rows that are already there.";
-    SLOT = "walpost", "The replication slot.";
+    SOURCE = "wal", "`wal` reads the log. `poll` leases rows, and needs no slot.";
+    SLOT = "walpost", "The replication slot. It also names the relay's state, so workers share it.";
     PUBLICATION = "walpost", "The publication.";
+    AFTER_PUBLISH = "", "`keep`, `mark` or `delete` a published row. `keep` unless polling, then `mark`.";
+    RETENTION = "", "Purges marked rows that were published longer ago than this, such as `7d`.";
+    ARCHIVE_TABLE = "", "Rows that are deleted or purged move to this table.";
+    LEASE = "30s", "How long a polling worker has to publish the rows that it claims.";
+    POLL_BATCH = "5000", "The most rows in one claim.";
+    POLL_INTERVAL = "100ms", "The longest wait between claims.";
     TOPIC = "outbox.event.{aggregate_type}", "The topic: a template over any columns.";
     TOPIC_REGEX = "", "If it matches all of that text, `WALPOST_TOPIC_REPLACEMENT` replaces it.";
     TOPIC_REPLACEMENT = "", "May use the groups, as `${name}` or `$1`.";
@@ -67,9 +74,11 @@ settings! {
     COLUMN_TIMESTAMP = "", "The record's timestamp: a time, a date, or milliseconds since 1970.";
     COLUMN_SCHEMA_VERSION = "", "The version of the envelope's schema.";
     COLUMN_SEQUENCE = "seq", "Orders rows that are read from the table.";
-    COLUMN_STATUS = "status", "Rows where it is `PUBLISHED` are left out of a backfill.";
+    COLUMN_STATUS = "status", "`NEW`, `LEASED` or `PUBLISHED`. A backfill leaves out the last.";
     COLUMN_PUBLISHED_AT = "published_at",
-        "Without a status column, rows where it is set are left out of a backfill.";
+        "When the row was marked. Without a status column, it is the mark.";
+    COLUMN_LEASE_OWNER = "lease_owner", "The worker that has leased the row.";
+    COLUMN_LEASE_UNTIL = "lease_until", "When that lease ends.";
     STANDARD_HEADERS = "id,event_type,occurred_at", "Which of these a record gets. `id` is a must.";
     HEADERS = "", "Further headers, as a list of `column` or `column:name`.";
     ENVELOPE = "", "Wraps the payload in a JSON object with these fields, listed likewise.";

@@ -152,20 +152,35 @@ fn plain(stream: impl Io + AsFd + 'static) -> Result<Transport> {
     Ok(Transport { io: Box::new(stream), socket, channel_binding: None, encrypted: false })
 }
 
-/// The `options` of every session: the user's, then those that walpost's reading of values and its
-/// deadlines depend on. They go in the startup packet, so a pooler refuses them instead of leaking
-/// them into the application's sessions.
-pub fn session_options(settings: &Settings) -> String {
-    let timeout = settings.timeout.as_millis();
-    format!(
-        "{} -c DateStyle=ISO -c TimeZone=UTC -c IntervalStyle=postgres -c bytea_output=hex \
-         -c extra_float_digits=3 -c client_min_messages=warning -c standard_conforming_strings=on \
-         -c row_security=off -c jit=off -c synchronous_commit=on -c statement_timeout=0 \
-         -c lock_timeout=0 -c idle_session_timeout=0 \
-         -c default_transaction_isolation=read\\ committed \
-         -c idle_in_transaction_session_timeout={timeout} -c wal_sender_timeout={timeout}",
-        settings.options
-    )
+/// What walpost's reading of values and its deadlines depend on.
+fn pinned(settings: &Settings) -> Vec<String> {
+    const FIXED: &str = "DateStyle=ISO TimeZone=UTC IntervalStyle=postgres bytea_output=hex \
+        extra_float_digits=3 client_min_messages=warning standard_conforming_strings=on \
+        row_security=off jit=off synchronous_commit=on statement_timeout=0 lock_timeout=0";
+    let idle = format!("idle_in_transaction_session_timeout={}", settings.timeout.as_millis());
+    FIXED.split(' ').map(str::to_owned).chain([idle]).collect()
+}
+
+/// The user's `options`, then walpost's. They go in the startup packet, so a pooler refuses them
+/// instead of leaking them into the application's sessions. If one is expected, [`begin`] sets them.
+pub fn session_options(settings: &Settings) -> Option<String> {
+    if settings.pooled {
+        return Some(settings.options.clone()).filter(|options| !options.is_empty());
+    }
+    Some(format!(
+        "{} -c {} -c idle_session_timeout=0 -c default_transaction_isolation=read\\ committed \
+         -c wal_sender_timeout={}",
+        settings.options,
+        pinned(settings).join(" -c "),
+        settings.timeout.as_millis(),
+    ))
+}
+
+/// Begins a transaction that has walpost's settings, and takes no snapshot yet.
+pub fn begin(settings: &Settings, isolation: &str) -> String {
+    let local = pinned(settings).into_iter().filter(|_| settings.pooled);
+    let local: String = local.map(|setting| format!(" SET LOCAL {setting};")).collect();
+    format!("BEGIN ISOLATION LEVEL {isolation};{local}")
 }
 
 /// Apart from [`session_options`], because servers before 17 would refuse the name.
@@ -200,7 +215,7 @@ pub fn login_failure(error: Error) -> Error {
 pub fn pooler() -> Error {
     Error::settings(
         "this is a connection pooler, such as PgBouncer, which cannot carry replication. Point \
-         WALPOST_DATABASE_URL at the database's direct endpoint",
+         WALPOST_DATABASE_URL at the database's direct endpoint, or set WALPOST_SOURCE=poll",
     )
 }
 

@@ -44,8 +44,8 @@ impl Login for Purpose {
             ("database", &settings.database),
             ("application_name", &settings.application_name),
             ("client_encoding", "UTF8"),
-            ("options", &options),
         ];
+        parameters.extend(options.as_deref().map(|options| ("options", options)));
         if self == Purpose::Replication {
             parameters.push(("replication", "database"));
         }
@@ -59,7 +59,9 @@ impl Login for Purpose {
             // Such a database holds any bytes, and one that is not UTF-8 would end the stream.
             wire.query("SET client_encoding = 'SQL_ASCII'").await?;
         }
-        wire.query(connect::NO_TRANSACTION_TIMEOUT).await?;
+        if !settings.pooled {
+            wire.query(connect::NO_TRANSACTION_TIMEOUT).await?;
+        }
         Ok(wire)
     }
 }
@@ -68,9 +70,10 @@ impl Login for Purpose {
 async fn read_parameters(wire: &mut Wire) -> Result<bool> {
     let mut unknown_encoding = false;
     loop {
-        let Frame { tag, body } = wire.next().await?;
+        let Frame { tag, mut body } = wire.next().await?;
         match tag {
             frame::READY => break,
+            frame::BACKEND_KEY => wire.pid = body.try_get_i32().map_err(Malformed::from)?,
             frame::PARAMETER => match frame::parse_parameter(body)? {
                 (name, on) if name == "in_hot_standby" && on == "on" => {
                     return Err(connect::standby());

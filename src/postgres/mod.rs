@@ -1,8 +1,12 @@
 //! Everything that talks to Postgres.
 
 pub mod catalog;
+pub mod cleanup;
 pub mod connect;
 pub mod conninfo;
+pub mod crew;
+pub mod lease;
+pub mod link;
 pub mod login;
 mod pacing;
 pub mod parked;

@@ -72,6 +72,13 @@ pub async fn discarded(sql: &Sql, slot: &str) -> Result<Vec<(Option<Vec<u8>>, Ve
     Ok(sql.rows(query, &[&slot]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
 }
 
+/// The ids of the parked and the discarded events.
+pub async fn unpublished_ids(sql: &Sql, slot: &str) -> Result<std::collections::HashSet<Vec<u8>>> {
+    let query = "SELECT event_id FROM walpost.parked WHERE slot = $1
+                 UNION ALL SELECT event_id FROM walpost.discarded WHERE slot = $1";
+    Ok(sql.rows(query, &[&slot]).await?.iter().filter_map(|row| row.get(0)).collect())
+}
+
 /// Returns what was added, which leaves out events that were parked already.
 pub async fn add(leader: &Leader, routing: &[u8], rejections: &[Rejection]) -> Result<Totals> {
     fn each<'a, T>(rejections: &'a [Rejection], field: impl FnMut(&'a Rejection) -> T) -> Vec<T> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
+use super::cleanup::is_marked;
 use super::connect::{self, within};
 use super::login::Purpose;
 use super::quote_table;
@@ -22,6 +23,21 @@ pub struct Columns {
     pub sequence: Choice,
     pub status: Choice,
     pub published_at: Choice,
+    pub lease_owner: Choice,
+    pub lease_until: Choice,
+}
+
+impl Columns {
+    /// The column that orders rows before their physical order does.
+    pub fn order<'a>(&self, plan: &'a Plan) -> Result<Option<&'a str>> {
+        let sequence = self.sequence.find(&plan.relation)?;
+        Ok(sequence.map(|at| plan.relation.columns[at].name.as_str()).or(plan.time_column()))
+    }
+}
+
+pub(super) fn select_list(plan: &Plan) -> String {
+    let columns = plan.relation.columns.iter().map(|column| escape_identifier(&column.name));
+    format!("SELECT {}", columns.collect::<Vec<_>>().join(", "))
 }
 
 /// Some rows of one table.
@@ -37,16 +53,10 @@ pub struct Selection {
 
 impl Selection {
     pub fn all(plan: Arc<Plan>, estimate: u64, columns: &Columns) -> Result<Selection> {
-        let find = |choice: &Choice| {
-            let position = choice.find(&plan.relation)?;
-            Ok::<_, Error>(position.map(|at| escape_identifier(&plan.relation.columns[at].name)))
-        };
-        let first = find(&columns.sequence)?.or(plan.time_column().map(escape_identifier));
-        let unpublished = match (find(&columns.status)?, find(&columns.published_at)?) {
-            (Some(status), _) => format!("{status}::text IS DISTINCT FROM 'PUBLISHED'"),
-            (None, Some(published_at)) => format!("{published_at} IS NULL"),
-            (None, None) => "true".to_owned(),
-        };
+        let find = |choice: &Choice| choice.quoted(&plan.relation);
+        let first = columns.order(&plan)?.map(escape_identifier);
+        let (status, published_at) = (find(&columns.status)?, find(&columns.published_at)?);
+        let unpublished = format!("NOT {}", is_marked(status.as_deref(), published_at.as_deref()));
         let order = first.map_or(String::new(), |column| column + ", ") + "tableoid, ctid";
         Ok(Selection { estimate, plan, order, unpublished, conditions: vec!["true".to_owned()] })
     }
@@ -74,6 +84,13 @@ impl Selection {
             self.conditions.push(format!("({column} {operator} {time}::timestamptz) IS NOT FALSE"));
         }
         Ok(self)
+    }
+
+    /// The rows whose `column` lies above a value, if there is one.
+    pub fn after(mut self, column: &str, value: Option<&str>) -> Selection {
+        let column = escape_identifier(column);
+        self.conditions.extend(value.map(|value| format!("{column} > {}", escape_literal(value))));
+        self
     }
 
     pub fn with_ids(mut self, ids: &[String]) -> Selection {
@@ -118,9 +135,7 @@ impl Selection {
     }
 
     fn unordered(&self) -> String {
-        let columns = self.plan.relation.columns.iter().map(|c| escape_identifier(&c.name));
-        let columns = columns.collect::<Vec<_>>().join(", ");
-        format!("SELECT {columns} {}", self.source())
+        format!("{} {}", select_list(&self.plan), self.source())
     }
 }
 
@@ -133,6 +148,8 @@ pub enum Snapshot<'a> {
     /// from before the slot, or before a table joined the publication.
     AfterOpenTransactions,
     Now,
+    /// The same, but the server bears with it however long it lies unused.
+    Held,
 }
 
 pub struct Reader {
@@ -154,16 +171,18 @@ impl Reader {
                 "SELECT 1".to_owned()
             }
             Snapshot::Now => "SELECT 1".to_owned(),
+            Snapshot::Held => {
+                "SET LOCAL idle_in_transaction_session_timeout = 0; SELECT 1".to_owned()
+            }
         };
         // If this process freezes, the server frees the snapshot by itself. A scan that joined
         // another half-way would not give physical order.
-        let session = format!(
-            "SET tcp_user_timeout = {limit}; SET idle_in_transaction_session_timeout = {limit}; \
-             SET synchronize_seqscans = off",
+        let begin = format!(
+            "{} SET LOCAL tcp_user_timeout = {limit}; SET LOCAL synchronize_seqscans = off; \
+             SET LOCAL idle_in_transaction_session_timeout = {limit}; {import}",
+            connect::begin(settings, "REPEATABLE READ READ ONLY"),
             limit = (settings.timeout * 6).as_millis(),
         );
-        within(deadline, wire.query(&session)).await?;
-        let begin = format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {import}");
         within(deadline, wire.query(&begin)).await?;
         Ok(Reader { wire, plans: VecDeque::new() })
     }
@@ -175,6 +194,16 @@ impl Reader {
         Ok(self.wire.query_text(&query, 0).await.map_err(unreadable)?.parse().unwrap_or(0))
     }
 
+    pub async fn highest(&mut self, selection: &Selection, column: &str) -> Result<Option<String>> {
+        let query = format!("SELECT max({}) {}", escape_identifier(column), selection.source());
+        self.text_or_null(&query).await
+    }
+
+    async fn text_or_null(&mut self, query: &str) -> Result<Option<String>> {
+        let rows = self.wire.query(query).await?;
+        Ok(rows.first().and_then(|row| row.get(0)).map(|text| String::from_utf8_lossy(text).into()))
+    }
+
     /// A time as Postgres reads it, such as `yesterday`, fixed so that it means the same later.
     pub async fn resolve_time(&mut self, time: &str) -> Result<String> {
         let query = format!("SELECT {}::timestamptz", escape_literal(time));
@@ -183,9 +212,7 @@ impl Reader {
 
     /// The condition that a partition's rows meet.
     pub async fn bounds(&mut self, leaf: u32) -> Result<Option<String>> {
-        let rows =
-            self.wire.query(&format!("SELECT pg_get_partition_constraintdef({leaf})")).await?;
-        Ok(rows.first().and_then(|row| row.get(0)).map(|text| String::from_utf8_lossy(text).into()))
+        self.text_or_null(&format!("SELECT pg_get_partition_constraintdef({leaf})")).await
     }
 
     /// Some rows of a table, without sorting it.
@@ -213,10 +240,7 @@ impl Reader {
 
     /// Waits until [`Reader::next`] may have something. Cancel-safe.
     pub async fn receive(&mut self) -> Result<()> {
-        if !self.wire.has_frame() {
-            self.wire.fill().await?;
-        }
-        Ok(())
+        self.wire.receive().await
     }
 
     /// The next event that has arrived.

@@ -7,7 +7,8 @@ use crate::error::{Error, Result};
 use crate::source::{Catalog, Publication, Table};
 
 pub const STATE: &str = include_str!("../../sql/state.sql");
-pub const DROP_STATE: &str = "DROP TABLE walpost.discarded, walpost.parked, walpost.relay, walpost.version;\n\
+pub const WORKERS: &str = include_str!("../../sql/workers.sql");
+pub const DROP_STATE: &str = "DROP TABLE IF EXISTS walpost.worker, walpost.discarded, walpost.parked, walpost.relay, walpost.version;\n\
      DROP SCHEMA walpost;\n";
 const OUTBOX: &str = include_str!("../../sql/outbox.sql");
 const VERSION: i32 = 1;
@@ -48,15 +49,38 @@ pub fn unless_present(statements: &str) -> String {
     )
 }
 
-pub fn grants(role: &str, tables: &[String]) -> String {
-    let role = escape_identifier(role);
-    let reading = tables.iter().map(|table| format!("GRANT SELECT ON {table} TO {role};\n"));
-    format!(
-        "-- The role also needs the REPLICATION attribute: ALTER ROLE {role} REPLICATION;\n\
-         GRANT USAGE ON SCHEMA walpost TO {role};\n\
-         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA walpost TO {role};\n{}",
-        reading.collect::<String>()
-    )
+pub fn archive_table(archive: &str, outbox: &str) -> String {
+    format!("CREATE TABLE IF NOT EXISTS {archive} (LIKE {outbox});\n")
+}
+
+pub fn grants(
+    role: &str,
+    tables: &[String],
+    cleanup: &super::cleanup::Settings,
+    polls: bool,
+) -> String {
+    let (role, privileges) = (escape_identifier(role), cleanup.privileges(polls).join(", "));
+    let mut grants = String::new();
+    if !polls {
+        grants += &format!(
+            "-- The role also needs the REPLICATION attribute: ALTER ROLE {role} REPLICATION;\n"
+        );
+    }
+    grants += &format!(
+        "GRANT USAGE ON SCHEMA walpost TO {role};\n\
+         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA walpost TO {role};\n"
+    );
+    grants.extend(tables.iter().map(|table| format!("GRANT {privileges} ON {table} TO {role};\n")));
+    grants.extend(
+        cleanup.archive.iter().map(|table| format!("GRANT INSERT ON {table} TO {role};\n")),
+    );
+    grants
+}
+
+/// The SQL that creates what the state schema lacks.
+pub async fn missing_state(sql: &Sql, polls: bool) -> Result<String> {
+    let state = if has_state(sql).await? { "" } else { STATE };
+    Ok(state.to_owned() + if polls && !super::crew::exists(sql).await? { WORKERS } else { "" })
 }
 
 /// Whether the state schema is there. Fails on one that this release cannot read.

@@ -58,6 +58,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// The file that the URL came from, whose password may rotate.
     pub url_file: Option<SecretFile>,
+    /// There may be a pooler in between, so nothing may be left in a session.
+    pub pooled: bool,
     password: Option<Secret>,
     given_password: Option<Secret>,
     passfile: Option<PathBuf>,
@@ -106,6 +108,7 @@ impl Settings {
             tcp_user_timeout: given.number("tcp_user_timeout")?.map(Duration::from_millis),
             timeout,
             url_file: None,
+            pooled: false,
             password,
             given_password: given.text("password").map(Secret::Value),
             passfile: given.path("passfile").or(home.map(|home| home.join(".pgpass"))),

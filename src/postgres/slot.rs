@@ -91,7 +91,9 @@ pub struct Walsender {
 impl Walsender {
     /// Its `settings` name only the host that it reached.
     pub async fn connect(settings: &Settings) -> Result<Walsender> {
-        let (mut wire, settings) = connect::connect(settings, Purpose::Replication).await?;
+        let mut direct = settings.clone();
+        direct.pooled = false;
+        let (mut wire, settings) = connect::connect(&direct, Purpose::Replication).await?;
         let identify = async {
             let system_id = wire.query_text("IDENTIFY_SYSTEM", 0).await?;
             Ok((system_id, wire.query_text("SELECT pg_backend_pid()", 0).await?))

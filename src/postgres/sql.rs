@@ -26,6 +26,9 @@ pub struct Sql {
     client: Client,
     driver: AbortHandle,
     prepared: Mutex<HashMap<String, Statement>>,
+    /// If a pooler is expected: how each statement's own transaction begins. The lock keeps those
+    /// transactions apart.
+    pooled: Option<tokio::sync::Mutex<String>>,
     deadline: Duration,
     /// The major version.
     pub version: u32,
@@ -50,7 +53,13 @@ impl Sql {
         parameters: Parameters<'_>,
     ) -> Result<Vec<Row>> {
         let deadline = self.deadline + Duration::from_micros(bytes as u64);
-        connect::within(deadline, async {
+        self.alone(deadline, async {
+            if self.pooled.is_some() {
+                // Rows keep a named statement open, so it only serves to learn the types.
+                let types = self.client.prepare(sql).await?.params().to_vec();
+                let typed: Vec<_> = parameters.iter().copied().zip(types).collect();
+                return Ok(self.client.query_typed(sql, &typed).await?);
+            }
             let known = self.prepared().get(sql).cloned();
             let statement = match known {
                 Some(statement) => statement,
@@ -79,7 +88,24 @@ impl Sql {
 
     /// Runs statements as one transaction.
     pub async fn run(&self, sql: &str) -> Result<()> {
-        connect::within(self.deadline, async { Ok(self.client.batch_execute(sql).await?) }).await
+        self.alone(self.deadline, async { Ok(self.client.batch_execute(sql).await?) }).await
+    }
+
+    /// A pooler keeps a prepared statement and its server together only within a transaction.
+    async fn alone<T>(
+        &self,
+        deadline: Duration,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        connect::within(deadline, async {
+            let Some(begin) = &self.pooled else { return work.await };
+            let begin = begin.lock().await;
+            self.client.batch_execute(&begin).await?;
+            let outcome = work.await;
+            let ended = self.client.batch_execute("COMMIT").await;
+            outcome.and_then(|output| Ok(ended.map(|()| output)?))
+        })
+        .await
     }
 
     fn prepared(&self) -> MutexGuard<'_, HashMap<String, Statement>> {
@@ -110,11 +136,13 @@ impl Login for SqlLogin {
             .user(&settings.user)
             .dbname(&settings.database)
             .application_name(&settings.application_name)
-            .options(connect::session_options(settings))
             .channel_binding(settings.channel_binding)
             // Together these make the driver call `Negotiated` and send nothing before it.
             .ssl_mode(SslMode::Require)
             .ssl_negotiation(SslNegotiation::Direct);
+        if let Some(options) = connect::session_options(settings) {
+            config.options(options);
+        }
         if let Some(password) = password {
             config.password(password);
         }
@@ -135,9 +163,12 @@ impl Login for SqlLogin {
             version: connect::major_version(driver.parameter("server_version").unwrap_or_default()),
             driver: tokio::spawn(driver).abort_handle(),
             prepared: Mutex::default(),
+            pooled: settings.pooled.then(|| connect::begin(settings, "READ COMMITTED").into()),
             deadline: settings.silence_deadline(),
         };
-        sql.run(connect::NO_TRANSACTION_TIMEOUT).await?;
+        if !settings.pooled {
+            sql.run(connect::NO_TRANSACTION_TIMEOUT).await?;
+        }
         Ok(sql)
     }
 }

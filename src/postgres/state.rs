@@ -56,6 +56,15 @@ pub async fn reset(
     sql.rows(query, &[&slot, &phase, &system_id, &Json(source), &witness]).await.map(drop)
 }
 
+/// Records that workers poll. Of several that start together, one makes the record.
+pub async fn poll(sql: &Sql, slot: &str, replaces: bool) -> Result<()> {
+    let query = "
+        INSERT INTO walpost.relay AS r (slot, phase, system_id, source) VALUES ($1, 'streaming', '', $2)
+        ON CONFLICT (slot) DO UPDATE SET (phase, source, epoch) = ('streaming', $2, r.epoch + 1) WHERE $3";
+    let source = Source { polled: true, marked: true, ..Source::default() };
+    sql.rows(query, &[&slot, &Json(source), &replaces]).await.map(drop)
+}
+
 /// The state of one slot, as the instance that holds the slot may write it.
 pub struct Leader {
     pub sql: Sql,
@@ -80,6 +89,19 @@ impl Leader {
             "UPDATE walpost.relay r SET epoch = epoch + 1 WHERE slot = $1 RETURNING to_json(r)";
         let record: Record = sql.json(query, &[&slot]).await?.ok_or_else(superseded)?;
         Ok((Leader { sql, slot: slot.to_owned(), epoch: record.epoch }, record))
+    }
+
+    /// One that may read the state, and whose writes change nothing.
+    pub fn onlooker(sql: Sql, slot: &str) -> Leader {
+        Leader { sql, slot: slot.to_owned(), epoch: -1 }
+    }
+
+    pub fn leads(&self) -> bool {
+        self.epoch >= 0
+    }
+
+    pub fn epoch(&self) -> i64 {
+        self.epoch
     }
 
     pub async fn activity(&self) -> Result<Activity> {

@@ -37,8 +37,8 @@ pub enum Item {
 pub struct Stream {
     wire: Wire,
     pacer: Pacer,
-    /// The commit time of the transaction that is being received.
-    transaction: Option<i64>,
+    /// The one that is being received.
+    transaction: Option<pgoutput::Transaction>,
     status: replication::Status,
     status_due: Instant,
     status_interval: Duration,
@@ -85,9 +85,8 @@ impl Stream {
         self.transaction.is_some()
     }
 
-    /// Of the transaction that is being received, in microseconds since 1970.
-    pub fn commit_time(&self) -> Option<i64> {
-        self.transaction.map(replication::unix_micros)
+    pub fn transaction(&self) -> Option<pgoutput::Transaction> {
+        self.transaction
     }
 
     pub fn received(&self) -> Lsn {
@@ -135,17 +134,16 @@ impl Stream {
     fn interpret(&mut self, message: replication::Message) -> Result<Option<Item>> {
         let position = match message {
             replication::Message::Data { sent_at, payload } => match pgoutput::parse(payload)? {
-                pgoutput::Message::Begin { committed_at } => {
-                    self.transaction = Some(committed_at);
+                pgoutput::Message::Begin(transaction) => {
+                    self.transaction = Some(transaction);
                     return Ok(None);
                 }
                 pgoutput::Message::Insert { oid, tuple } => {
-                    self.pacer.count_event(sent_at.saturating_sub(self.transaction.unwrap_or(0)));
+                    self.count_event(sent_at);
                     return Ok(Some(Item::Insert { oid, tuple }));
                 }
                 pgoutput::Message::Logical(message) => {
-                    self.pacer
-                        .count_event(sent_at.saturating_sub(self.transaction.unwrap_or(sent_at)));
+                    self.count_event(sent_at);
                     return Ok(Some(Item::Logical(message)));
                 }
                 pgoutput::Message::Relation { oid, relation } => {
@@ -163,6 +161,11 @@ impl Stream {
         };
         self.status.received = self.status.received.max(position);
         Ok(Some(Item::Position(position)))
+    }
+
+    fn count_event(&mut self, sent_at: i64) {
+        let committed_at = self.transaction.map_or(sent_at, |transaction| transaction.committed_at);
+        self.pacer.count_event(sent_at.saturating_sub(committed_at));
     }
 
     fn heed(&mut self, notice: Notice) -> Result<()> {

@@ -24,11 +24,14 @@ pub struct Wire {
     inbox: BytesMut,
     /// The major version.
     pub version: u32,
+    /// As the server, or a pooler, gave it at login.
+    pub pid: i32,
+    pub is_notified: bool,
 }
 
 impl Wire {
     pub(super) fn new(transport: Transport) -> Wire {
-        Wire { transport, inbox: BytesMut::new(), version: 0 }
+        Wire { transport, inbox: BytesMut::new(), version: 0, pid: 0, is_notified: false }
     }
 
     pub fn socket(&self) -> &Socket {
@@ -58,6 +61,10 @@ impl Wire {
     pub fn buffered(&mut self) -> Result<Option<Frame>> {
         match frame::split(&mut self.inbox, MAX_FRAME_BYTES)? {
             Some(Frame { tag: frame::ERROR, body }) => Err(Notice::parse(body)?.into()),
+            Some(frame) if frame.tag == frame::NOTIFICATION => {
+                self.is_notified = true;
+                Ok(Some(frame))
+            }
             Some(frame) if frame.body.len() > 4 * READ_BYTES => {
                 // Let go of the large buffer, so that it is freed with the frame.
                 self.inbox = BytesMut::from(&self.inbox[..]);
@@ -69,6 +76,14 @@ impl Wire {
 
     pub fn has_frame(&self) -> bool {
         frame::size(&self.inbox).is_some_and(|size| size <= self.inbox.len())
+    }
+
+    /// Waits until [`Wire::buffered`] may have something. Cancel-safe.
+    pub async fn receive(&mut self) -> Result<()> {
+        if !self.has_frame() {
+            self.fill().await?;
+        }
+        Ok(())
     }
 
     /// Waits for bytes and reads as many as are there, up to a buffer's worth. Cancel-safe.

@@ -7,6 +7,7 @@ use crate::error::Error;
 use crate::row::Row;
 
 pub const AUTHENTICATION: u8 = b'R';
+pub const BACKEND_KEY: u8 = b'K';
 pub const COPY_BOTH: u8 = b'W';
 pub const COPY_DATA: u8 = b'd';
 pub const COPY_DONE: u8 = b'c';
@@ -14,6 +15,7 @@ pub const COMMAND_COMPLETE: u8 = b'C';
 pub const DATA_ROW: u8 = b'D';
 pub const ERROR: u8 = b'E';
 pub const NOTICE: u8 = b'N';
+pub const NOTIFICATION: u8 = b'A';
 pub const PARAMETER: u8 = b'S';
 pub const READY: u8 = b'Z';
 

@@ -9,9 +9,7 @@ use crate::row::{Column, Relation, Row};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message {
-    Begin {
-        committed_at: i64,
-    },
+    Begin(Transaction),
     /// Confirming `end` is what keeps the transaction from being sent again.
     Commit {
         end: Lsn,
@@ -27,6 +25,15 @@ pub enum Message {
     Logical(LogicalMessage),
     /// An update, delete, truncation, origin or type: none is an event.
     Other,
+}
+
+/// Together these tell a transaction from any on another history of the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Transaction {
+    pub commit: Lsn,
+    /// In microseconds since 2000.
+    pub committed_at: i64,
+    pub xid: u32,
 }
 
 /// What `pg_logical_emit_message` wrote.
@@ -53,10 +60,11 @@ impl Tuple {
 
 pub fn parse(mut bytes: Bytes) -> Result<Message, Malformed> {
     Ok(match bytes.try_get_u8()? {
-        b'B' => {
-            let _commit = bytes.try_get_u64()?;
-            Message::Begin { committed_at: bytes.try_get_i64()? }
-        }
+        b'B' => Message::Begin(Transaction {
+            commit: Lsn(bytes.try_get_u64()?),
+            committed_at: bytes.try_get_i64()?,
+            xid: bytes.try_get_u32()?,
+        }),
         b'C' => {
             let (_flags, _commit) = (bytes.try_get_u8()?, bytes.try_get_u64()?);
             Message::Commit { end: Lsn(bytes.try_get_u64()?) }
@@ -108,7 +116,7 @@ fn relation(mut bytes: Bytes) -> Result<Relation, Malformed> {
             ..Column::plain(&name, element.name())
         });
     }
-    Ok(Relation { schema, name, columns, defect: None })
+    Ok(Relation { schema, name, columns, table_oid: None, defect: None })
 }
 
 #[cfg(test)]

@@ -39,7 +39,7 @@ pub struct Settings {
 }
 
 pub enum Verdict<T> {
-    Acknowledged(T),
+    Acknowledged(T, Event),
     Rejected(T, Box<Rejection>),
 }
 

@@ -227,7 +227,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         METRICS.time_acknowledgement(pending.occurred_at, pending.submitted_at, self.clock);
         self.health.acknowledged();
         self.recovery.backoff = REPLACEMENTS;
-        self.verdicts.push_back(Verdict::Acknowledged(pending.ticket));
+        self.verdicts.push_back(Verdict::Acknowledged(pending.ticket, pending.event));
     }
 
     /// Takes everything back from a failed producer, and then starts a new one.

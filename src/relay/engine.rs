@@ -2,38 +2,36 @@
 //! a time, so nothing is locked and no event crosses a channel.
 
 use std::future::pending;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::{Instant, Interval, MissedTickBehavior};
+use tokio::time::{Instant, Interval};
 
+use super::Memory;
+use super::cleanup::Cleanup;
 use super::delivery::Delivery;
 use super::feed::Feed;
 use super::gauges::Gauges;
 use super::inspection::{Findings, Inspection};
 use super::start::Hold;
+use super::task::Task;
 use super::witness::Witness;
-use super::{Memory, parking};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::postgres::catalog;
 use crate::postgres::state::Leader;
 use crate::postgres::stream::{Item, Stream};
+use crate::protocol::replication;
 use crate::row::Relation;
 use crate::shutdown::Shutdown;
 use crate::source::{Catalog, Source, Unseen};
 
-const TICK: Duration = Duration::from_millis(100);
 const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
-
-/// Work on the SQL connection, which does one thing at a time.
-type Job = Pin<Box<dyn Future<Output = Result<Done>>>>;
 
 enum Done {
     Inspection(Findings),
-    Parking(parking::Done),
     Catalog(Catalog),
 }
 
@@ -50,7 +48,7 @@ pub struct Engine<'a> {
     /// Events were submitted since the last position.
     has_events: bool,
     leader: Rc<Leader>,
-    job: Option<Job>,
+    job: Task<Result<Done>>,
     source: Source,
     /// Rows that bypassed the log, and the record to store once they are published.
     pub unseen: Option<(Vec<Unseen>, Source)>,
@@ -69,11 +67,11 @@ impl<'a> Engine<'a> {
         memory: &'a mut Memory,
         hold: Hold,
     ) -> Result<Engine<'a>> {
-        let mut tick = tokio::time::interval(TICK);
-        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let leader = Rc::new(hold.leader);
+        let cleanup = Cleanup::open(config, &hold.database, &hold.catalog, None).await?;
         Ok(Engine {
             feed: hold.feed,
-            delivery: Delivery::new(config, &hold.leader, memory.kafka_has_worked).await?,
+            delivery: Delivery::new(config, &leader, cleanup, memory).await?,
             config,
             shutdown,
             memory,
@@ -81,8 +79,8 @@ impl<'a> Engine<'a> {
             walsender_pid: hold.walsender_pid,
             changed: None,
             has_events: false,
-            leader: Rc::new(hold.leader),
-            job: None,
+            leader,
+            job: Task::default(),
             source: hold.source,
             unseen: None,
             witness: Witness::new(hold.witness),
@@ -90,7 +88,7 @@ impl<'a> Engine<'a> {
             inspection_due: Instant::now(),
             failover_warning: None,
             gauges: Gauges::default(),
-            tick,
+            tick: super::ticks(),
         })
     }
 
@@ -104,35 +102,25 @@ impl<'a> Engine<'a> {
         self.start_job();
         let listening = read_log && self.delivery.has_room() && self.changed.is_none();
         self.stream.tend(listening).await?;
-        let job = async {
-            match &mut self.job {
-                Some(job) => job.await,
-                None => pending().await,
-            }
-        };
         tokio::select! {
-                    biased;
-                    () = self.delivery.publisher.ready() => self.delivery.advance()?,
-                    done = job => {
-                        self.job = None;
-                        self.finish_job(done?)?;
-                    }
-                    _ = self.tick.tick() => {
-                        self.delivery.advance()?;
-                        self.memory.kafka_has_worked = self.delivery.publisher.has_worked();
-        self.stream.report_delivered(self.delivery.safe());
-        self.gauges.update(self.stream.received(), &self.delivery);
-                    }
-                    received = self.stream.receive(), if listening => {
-                        received?;
-                        self.read_log()?;
-                    }
-                    output = other => return Ok(Some(output)),
-                }
+            biased;
+            worked = self.delivery.work(!self.shutdown.is_requested()) => worked?,
+            done = self.job.finished() => self.finish_job(done?)?,
+            _ = self.tick.tick() => self.on_tick()?,
+            received = self.stream.receive(), if listening => received.and_then(|()| self.read_log())?,
+            output = other => return Ok(Some(output)),
+        }
         match self.delivery.halt() {
-            Some(halt) if self.delivery.publisher.is_idle() => Err(self.halt(halt.clone()).await),
+            Some(halt) if self.delivery.is_quiet() => Err(self.halt(halt.clone()).await),
             _ => Ok(None),
         }
+    }
+
+    fn on_tick(&mut self) -> Result<()> {
+        self.delivery.tick(self.memory)?;
+        self.stream.report_delivered(self.delivery.safe());
+        self.gauges.update(self.stream.received(), &self.delivery);
+        Ok(())
     }
 
     fn read_log(&mut self) -> Result<()> {
@@ -161,28 +149,26 @@ impl<'a> Engine<'a> {
             };
             if let Some(event) = event {
                 self.has_events = true;
-                self.delivery.submit(event, self.stream.commit_time().unwrap_or(now));
+                let transaction = self.stream.transaction();
+                let time = transaction.map_or(now, |t| replication::unix_micros(t.committed_at));
+                self.delivery.submit(event, time, transaction.map(|t| t.xid));
             }
         }
         Ok(())
     }
 
     fn start_job(&mut self) {
-        if self.job.is_some() {
+        if self.job.is_running() {
             return;
         }
         let now = Instant::now();
         if now >= self.inspection_due {
             let inspection = self.inspection();
-            self.job = Some(Box::pin(async { inspection.run().await.map(Done::Inspection) }));
+            self.job.start(async { inspection.run().await.map(Done::Inspection) });
         } else if self.changed.is_some() {
             let (leader, names) = (self.leader.clone(), self.config.names.clone());
             let read = async move { catalog::read(&leader.sql, &names).await.map(Done::Catalog) };
-            self.job = Some(Box::pin(read));
-        } else if let Some(chore) =
-            self.delivery.next_chore(&self.leader, !self.shutdown.is_requested())
-        {
-            self.job = Some(Box::pin(async { chore.await.map(Done::Parking) }));
+            self.job.start(read);
         }
     }
 
@@ -204,7 +190,6 @@ impl<'a> Engine<'a> {
     fn finish_job(&mut self, done: Done) -> Result<()> {
         match done {
             Done::Inspection(findings) => self.take_findings(findings),
-            Done::Parking(done) => self.delivery.finish_chore(done),
             Done::Catalog(catalog) => {
                 self.feed.refresh(catalog);
                 if let Some((oid, relation)) = self.changed.take() {
@@ -249,10 +234,14 @@ impl<'a> Engine<'a> {
         Ok(())
     }
 
+    /// The connection answers in order, so an answer that nobody reads would block the next.
+    fn is_sql_free(&self) -> bool {
+        !self.job.is_running() && !self.delivery.uses_sql()
+    }
+
     /// Relays everything that is committed now.
     pub async fn catch_up(&mut self) -> Result<()> {
-        // The connection answers in order, so an answer that nobody reads would block this one.
-        self.wait_until(|engine| engine.job.is_none()).await?;
+        self.wait_until(Engine::is_sql_free).await?;
         let now = crate::postgres::server::read(&self.leader.sql).await?.flushed;
         self.follow(|engine| engine.stream.received() >= now).await
     }
@@ -278,7 +267,7 @@ impl<'a> Engine<'a> {
 
     /// Changes the record once everything that was submitted is in Kafka or parked.
     pub async fn record(&mut self, change: impl FnOnce(&mut Source)) -> Result<()> {
-        self.wait_until(|engine| engine.delivery.is_settled() && engine.job.is_none()).await?;
+        self.wait_until(|engine| engine.delivery.is_settled() && engine.is_sql_free()).await?;
         change(&mut self.source);
         self.unseen = None;
         self.leader.store_source(&self.source).await
@@ -286,7 +275,7 @@ impl<'a> Engine<'a> {
 
     /// Waits for what is in flight, confirms it and hangs up.
     pub async fn drain(mut self) -> Result<()> {
-        self.wait_until(|engine| engine.delivery.is_quiet() && engine.job.is_none()).await?;
+        self.wait_until(|engine| engine.delivery.is_quiet() && engine.is_sql_free()).await?;
         self.confirm_and_close().await?;
         if !self.delivery.is_settled() {
             return Err(Error::other(
@@ -306,8 +295,9 @@ impl<'a> Engine<'a> {
     }
 
     async fn confirm_and_close(&mut self) -> Result<()> {
-        if let Some(job) = self.job.take() {
-            self.finish_job(job.await?)?;
+        if self.job.is_running() {
+            let done = self.job.finished().await?;
+            self.finish_job(done)?;
         }
         let findings = self.inspection().run().await?;
         self.take_findings(findings);

@@ -31,7 +31,8 @@ impl Feed {
                 Arc::new(routing)
             };
             let plan = tables::plan(table, &requiring_key(known.keyed));
-            known.keyed = plan.map_err(|error| error.with_kind(Kind::Operator))?.has_key();
+            known.keyed =
+                plan.map_err(|error| error.with_kind(Kind::Operator))?.key_column().is_some();
             if !known.keyed {
                 tracing::warn!(
                     "{} has no key column, so its records have no key and no order. Name one in \
@@ -80,6 +81,7 @@ impl Feed {
             self.plans.insert(oid, None);
             return Ok(());
         };
+        relation.table_oid = Some(table.oid);
         for column in &mut relation.columns {
             let mut known = table.relation.columns.iter();
             if let Some(known) =

@@ -28,16 +28,17 @@ pub struct Gauges {
 
 impl Gauges {
     pub fn note_inspection(&mut self, flushed: Lsn, parked_for_micros: Option<i64>) {
-        let now = metrics::now();
-        self.marker.get_or_insert((flushed, now));
-        (self.flushed, self.oldest_parked) = (flushed, parked_for_micros.map(|age| now - age));
+        self.marker.get_or_insert((flushed, metrics::now()));
+        self.flushed = flushed;
+        self.note_parked(parked_for_micros);
     }
 
-    pub fn update(&mut self, received: Lsn, delivery: &Delivery) {
-        let passed = self.marker.take_if(|(position, _)| received >= *position);
-        if let Some((_, time)) = passed {
-            METRICS.current_at.store(time, Relaxed);
-        }
+    pub fn note_parked(&mut self, for_micros: Option<i64>) {
+        self.oldest_parked = for_micros.map(|age| metrics::now() - age);
+    }
+
+    /// A new session that has read nothing yet knows no better than the one before.
+    pub fn show_delivery(&self, delivery: &Delivery, has_read: bool) {
         let parked = delivery.parking.parked();
         METRICS.parked.set(parked);
         let oldest = delivery
@@ -45,11 +46,17 @@ impl Gauges {
             .into_iter()
             .chain(self.oldest_parked.filter(|_| parked > 0))
             .min();
-        // A new session that has read nothing yet knows no better than the one before.
-        if oldest.is_some() || received > Lsn::ZERO {
+        if oldest.is_some() || has_read {
             METRICS.oldest_known.store(oldest.unwrap_or(i64::MAX), Relaxed);
         }
+    }
 
+    pub fn update(&mut self, received: Lsn, delivery: &Delivery) {
+        let passed = self.marker.take_if(|(position, _)| received >= *position);
+        if let Some((_, time)) = passed {
+            METRICS.current_at.store(time, Relaxed);
+        }
+        self.show_delivery(delivery, received > Lsn::ZERO);
         if received == Lsn::ZERO || self.flushed.bytes_since(received) < FAR_BEHIND_BYTES {
             self.catching_up = None;
         } else {

@@ -1,16 +1,20 @@
 //! The relay: the only place where Postgres and Kafka meet.
 
 mod backfill;
+pub mod cleanup;
 mod delivery;
 mod engine;
 pub mod feed;
 mod gauges;
 mod inspection;
 pub mod parking;
+pub mod poll;
+mod purge;
 mod retries;
 pub mod start;
 pub mod survey;
 pub mod tables;
+mod task;
 mod witness;
 
 use std::time::Duration;
@@ -30,6 +34,8 @@ pub enum Goal {
     Relay,
     /// Stop once the rows in the tables are published.
     Backfill,
+    /// Stop once everything that is committed now has been read from the log and published.
+    CatchUp,
 }
 
 /// What outlives a connection.
@@ -40,6 +46,7 @@ pub struct Memory {
     reconnect: Backoff,
     complaints: Throttle,
     last_complaint: String,
+    worker: poll::Identity,
 }
 
 impl Memory {
@@ -55,6 +62,13 @@ impl Memory {
             self.last_complaint = complaint;
         }
     }
+}
+
+/// The timer of a relay's loop.
+fn ticks() -> tokio::time::Interval {
+    let mut ticks = tokio::time::interval(Duration::from_millis(100));
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    ticks
 }
 
 /// Runs through every outage, until the goal is reached or something needs a person.
@@ -82,9 +96,14 @@ async fn persist(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()>
         reconnect: RECONNECT,
         complaints: Throttle::default(),
         last_complaint: String::new(),
+        worker: poll::Identity::default(),
     };
     loop {
-        let Err(error) = session(config, goal, shutdown, &mut memory).await else { return Ok(()) };
+        let outcome = match config.polling.filter(|_| goal == Goal::Relay) {
+            Some(settings) => poll::work(config, settings, shutdown, &mut memory).await,
+            None => session(config, goal, shutdown, &mut memory).await,
+        };
+        let Err(error) = outcome else { return Ok(()) };
         let passing =
             error.kind() == Kind::Outage || (error.kind() == Kind::Refused && memory.has_connected);
         if !passing || shutdown.is_requested() {
@@ -114,6 +133,9 @@ async fn session(
     let mut engine = Engine::new(config, shutdown, memory, hold).await?;
     if !owed.is_empty() {
         backfill::earlier_rows(&mut engine, &database, &owed, snapshot).await?;
+    }
+    if goal == Goal::CatchUp {
+        engine.catch_up().await?;
     }
     if goal == Goal::Relay {
         tracing::info!("streaming from slot {} on {}", config.names.slot, database.hosts[0]);

@@ -34,16 +34,24 @@ pub struct Settings {
     pub max_bytes: i64,
 }
 
+/// Stands for an event from the log or the table.
+#[derive(Clone, Copy)]
+pub struct Receipt {
+    pub ticket: Ticket,
+    /// The transaction that inserted it, if it came from the log.
+    pub xid: Option<u32>,
+}
+
 #[derive(Clone, Copy)]
 pub enum Origin {
-    Source(Ticket),
+    Source(Receipt),
     Parked(i64),
 }
 
 pub type Chore = Pin<Box<dyn Future<Output = Result<Done>>>>;
 
 pub enum Done {
-    Added { tickets: Vec<Ticket>, rejections: Vec<Rejection>, added: Totals },
+    Added { tickets: Vec<Receipt>, rejections: Vec<Rejection>, added: Totals },
     Page(Vec<Stored>),
     Concluded { removed: Totals },
     Loaded(Inventory),
@@ -68,12 +76,14 @@ async fn inventory(leader: &Leader) -> Result<Inventory> {
 
 pub struct Parking {
     settings: Settings,
+    /// Otherwise another polling worker does the parking, and this only holds.
+    leads: bool,
     routing: Arc<route::Settings>,
     routing_digest: [u8; 32],
     /// The plan of the parked event that was read last.
     plan: Option<Arc<Plan>>,
     totals: Totals,
-    held: VecDeque<(Ticket, Rejection)>,
+    held: VecDeque<(Receipt, Rejection)>,
     /// Also counts those that a chore is writing.
     held_bytes: usize,
     /// Digests by event id, which is cheaper to look up than a digest is to make.
@@ -97,6 +107,7 @@ impl Parking {
         let limit = config.publishing()?.kafka.max_record_bytes();
         let mut parking = Parking {
             settings: config.parking,
+            leads: leader.leads(),
             routing: config.routing.clone(),
             routing_digest: route::digest(&[format!("{:?} {limit}", config.routing).as_bytes()]),
             plan: None,
@@ -112,6 +123,10 @@ impl Parking {
             complaints: Throttle::default(),
             limit_complaints: Throttle::default(),
         };
+        if !parking.leads {
+            parking.remember(parked::discarded(&leader.sql, &leader.slot).await?);
+            return Ok(parking);
+        }
         parking.reroute(leader, publisher).await?;
         parking.load(inventory(leader).await?, publisher);
         if parking.totals.events > 0 {
@@ -151,8 +166,13 @@ impl Parking {
         self.held_bytes
     }
 
+    /// Events are held that may not be parked.
+    pub fn is_stuck(&self) -> bool {
+        !self.held.is_empty() && !self.can_write()
+    }
+
     pub fn is_quiet(&self) -> bool {
-        (self.held.is_empty() || !self.can_write()) && self.retries.is_quiet()
+        (self.held.is_empty() || self.is_stuck()) && self.retries.is_quiet()
     }
 
     pub fn was_discarded(&self, event: &Event) -> bool {
@@ -163,7 +183,7 @@ impl Parking {
         self.discarded.get(&id).is_some_and(|digests| digests.contains(&event.digest().to_vec()))
     }
 
-    pub fn hold(&mut self, ticket: Ticket, rejection: Rejection) {
+    pub fn hold(&mut self, ticket: Receipt, rejection: Rejection) {
         if self.settings.halt && self.halt.is_none() {
             self.halt = Some(Error::operator(format!(
                 "{rejection}. The slot is held before it. Mend the cause, or set \
@@ -180,7 +200,7 @@ impl Parking {
 
     fn can_write(&self) -> bool {
         let Settings { halt, max_events, max_bytes } = self.settings;
-        !halt && self.totals.events < max_events && self.totals.bytes < max_bytes
+        self.leads && !halt && self.totals.events < max_events && self.totals.bytes < max_bytes
     }
 
     pub fn next_chore(&mut self, leader: &Rc<Leader>, may_release: bool) -> Option<Chore> {
@@ -200,7 +220,7 @@ impl Parking {
     fn write(&mut self, leader: &Rc<Leader>) -> Option<Chore> {
         let (_, first) = self.held.front()?;
         if !self.can_write() {
-            if !self.settings.halt && self.limit_complaints.allows() {
+            if self.leads && !self.settings.halt && self.limit_complaints.allows() {
                 tracing::error!(
                     "the parking limit is reached ({} events, {} bytes), so the slot is held: \
                      {first}. Mend or discard parked events, or raise WALPOST_PARK_MAX_EVENTS and \
@@ -234,14 +254,18 @@ impl Parking {
         }))
     }
 
-    /// Returns the tickets of the events that are now parked durably.
-    pub fn finish(&mut self, done: Done, publisher: &mut Publisher<Origin>) -> Vec<Ticket> {
+    /// Returns the events that are now parked durably.
+    pub fn finish(
+        &mut self,
+        done: Done,
+        publisher: &mut Publisher<Origin>,
+    ) -> Vec<(Receipt, Event)> {
         match done {
             Done::Added { tickets, rejections, added } => {
                 self.totals.events += added.events;
                 self.totals.bytes += added.bytes;
                 rejections.iter().for_each(|rejection| self.note_parked(rejection));
-                return tickets;
+                return tickets.into_iter().zip(rejections.into_iter().map(|r| r.event)).collect();
             }
             Done::Concluded { removed } => {
                 self.totals.events -= removed.events;
@@ -289,10 +313,7 @@ impl Parking {
 
     fn load(&mut self, inventory: Inventory, publisher: &mut Publisher<Origin>) {
         self.totals = inventory.totals;
-        self.discarded.clear();
-        for (id, digest) in inventory.discarded {
-            self.discarded.entry(id).or_default().push(digest);
-        }
+        self.remember(inventory.discarded);
         let parked: HashSet<Queue> = inventory.queues.into_iter().collect();
         let mut emptied = publisher.gated_queues();
         emptied.retain(|queue| !parked.contains(queue));
@@ -300,6 +321,13 @@ impl Parking {
         self.reopen(emptied, publisher);
         parked.iter().for_each(|queue| publisher.close(queue));
         self.retries.restart(parked.into_iter().map(|queue| queue.topic));
+    }
+
+    fn remember(&mut self, discarded: Vec<(Option<Vec<u8>>, Vec<u8>)>) {
+        self.discarded.clear();
+        for (id, digest) in discarded {
+            self.discarded.entry(id).or_default().push(digest);
+        }
     }
 
     /// Opens keys that have no parked event left to send. Their held events go first.

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use super::cleanup::Cleanup;
 use super::feed::Feed;
 use super::survey::{self, Survey};
-use super::{Goal, Memory, gauges};
+use super::{Goal, Memory, gauges, tables};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
@@ -57,12 +58,17 @@ impl Primary {
     /// Fails at the first thing that would stop the relay.
     async fn survey(&self, config: &Config, memory: &Memory) -> Result<Survey> {
         let survey = Survey::take(&self.sql, config).await?;
-        if memory.has_record && survey.record.is_none() {
+        if memory.has_record && survey.record.is_none() && !survey.is_polled {
             return Err(Error::gap(format!(
                 "the record of slot {} is gone: this is another cluster, or the walpost schema \
                  was dropped",
                 config.names.slot
             )));
+        }
+        if memory.has_record && survey.is_polled {
+            return Err(Error::operator(
+                "polling has taken over. Set WALPOST_SOURCE=poll, or start walpost again to go back to the log",
+            ));
         }
         survey.require_fit(config, &self.walsender.system_id).map(|()| survey)
     }
@@ -74,9 +80,9 @@ impl Primary {
         catalog: &Catalog,
         wanted: impl Fn(&Table) -> bool,
     ) -> Result<Catalog> {
-        let state = if schema::has_state(&self.sql).await? { "" } else { schema::STATE };
-        let statements = state.to_owned() + &schema::publishing(catalog, &[], wanted);
-        let grants = schema::grants(&self.walsender.settings.user, &catalog.table_names());
+        let statements = schema::missing_state(&self.sql, false).await?
+            + &schema::publishing(catalog, &[], wanted);
+        let grants = tables::grants(config, &catalog.table_names());
         schema::apply(&self.sql, &statements, &grants).await?;
         self.catalog(config).await
     }
@@ -108,7 +114,7 @@ pub async fn take_slot(config: &Config, goal: Goal, memory: &mut Memory) -> Resu
             }
         }
         let record = state::read(&primary.sql, name).await?;
-        memory.has_record |= record.is_some();
+        memory.has_record |= record.as_ref().is_some_and(|record| !record.source.polled);
         if goal == Goal::Backfill && record.as_ref().is_some_and(|r| r.phase == Phase::Streaming) {
             return Ok(None);
         }
@@ -132,19 +138,26 @@ async fn prepare(
     memory: &Memory,
 ) -> Result<Option<Reader>> {
     let name = &config.names.slot;
-    let Survey { slot, record, catalog, .. } = primary.survey(config, memory).await?;
+    let survey = primary.survey(config, memory).await?;
+    let backfills = survey.first_start_backfills(config);
+    let Survey { slot, record, catalog, .. } = survey;
     if let Some(slot) = slot {
         if slot.failover == Some(false) && slot.active_pid.is_none() {
             primary.walsender.enable_failover(name).await?;
         }
         return Ok(None);
     }
+    // Settings that only the server can judge must fail before a slot is made.
+    Cleanup::<()>::open(config, &primary.walsender.settings, &catalog, None).await?;
     let source = record.map(|record| record.source);
     let is_new = |table: &Table| source.as_ref().is_none_or(|source| !source.knows(table));
     let catalog = primary.set_up(config, &catalog, is_new).await?;
     let source = match source {
         Some(source) => source.retarget(&catalog)?,
-        None => catalog.accept(config.backfill.then(Backfill::default).as_ref())?,
+        None => Source {
+            marked: backfills,
+            ..catalog.accept(backfills.then(Backfill::default).as_ref())?
+        },
     };
     state::reset(&primary.sql, name, &primary.walsender.system_id, &source, None).await?;
     let exported = primary.walsender.create_slot(name).await?;
@@ -184,6 +197,7 @@ async fn lead(
     let Primary { walsender, sql } = primary;
     let (leader, record) = Leader::claim(sql, name).await?;
     let mut source = record.source.retarget(&catalog)?;
+    source.marked &= config.cleanup.is_on();
     let feed = Feed::new(&catalog, &mut source, config)?;
     if source != record.source {
         let kept = |oid| source.tables.iter().any(|table| table.oid == oid);

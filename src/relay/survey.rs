@@ -14,7 +14,9 @@ use crate::source::{Catalog, Table};
 pub struct Survey {
     pub server: Server,
     pub slot: Option<Slot>,
+    /// That of a slot. The record of polling workers shows only in `is_polled`.
     pub record: Option<Record>,
+    pub is_polled: bool,
     pub catalog: Catalog,
 }
 
@@ -28,14 +30,60 @@ impl Survey {
             state::read(sql, &config.names.slot),
             catalog::read(sql, &config.names)
         )?;
-        Ok(Survey { server, slot, record, catalog })
+        let is_polled = record.as_ref().is_some_and(|record| record.source.polled);
+        Ok(Survey { server, slot, record: record.filter(|_| !is_polled), is_polled, catalog })
     }
 
     pub fn require_fit(&self, config: &Config, system_id: &str) -> Result<()> {
-        self.problems(config, Some(system_id)).into_iter().next().map_or(Ok(()), Err)
+        self.log_problems(config, Some(system_id)).into_iter().next().map_or(Ok(()), Err)
     }
 
     pub fn problems(&self, config: &Config, system_id: Option<&str>) -> Vec<Error> {
+        match config.polling {
+            Some(_) => self.polling_problems(config),
+            None => self.log_problems(config, system_id),
+        }
+    }
+
+    fn polling_problems(&self, config: &Config) -> Vec<Error> {
+        let mut problems = table_problems(&self.catalog, config);
+        if problems.is_empty() {
+            problems.extend(
+                self.catalog.tables.iter().filter_map(|table| tables::queue(table, config).err()),
+            );
+        }
+        let name = &config.names.slot;
+        if self.record.as_ref().is_some_and(|record| !record.source.marked) {
+            problems.push(Error::operator(format!(
+                "the relay on slot {name} left published rows unmarked, and polling would send them \
+                 again. With WALPOST_SOURCE=poll, run `walpost adopt` to mark them and remove the \
+                 slot, or `walpost recover` to have them sent again"
+            )));
+        } else if self.slot.is_some() {
+            problems.push(Error::operator(format!(
+                "slot {name} would keep the log for ever, since polling does not read it. With \
+                 WALPOST_SOURCE=poll, run `walpost adopt` to publish what it holds and remove it, \
+                 or `walpost drop`"
+            )));
+        } else if !config.backfill && !self.has_run() {
+            problems.push(Error::operator(
+                "WALPOST_BACKFILL is false, but polling publishes every NEW row. Run `walpost \
+                 adopt` to mark those that are there now",
+            ));
+        }
+        problems
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.record.is_some() || self.is_polled
+    }
+
+    /// After polling, unmarked rows are owed whatever the setting says.
+    pub fn first_start_backfills(&self, config: &Config) -> bool {
+        config.backfill || self.is_polled
+    }
+
+    pub fn log_problems(&self, config: &Config, system_id: Option<&str>) -> Vec<Error> {
         let mut problems = self.server.problems();
         problems.extend(self.require_unbroken_slot(&config.names.slot, system_id).err());
         if let Some(gap) =
@@ -71,11 +119,12 @@ impl Survey {
 
     /// Everything that a first start would create, and the grants to go with it.
     pub fn set_up_sql(&self, config: &Config) -> String {
-        let role = config.database().map_or("walpost", |database| &database.user);
-        let state = if self.record.is_none() { schema::STATE } else { "" };
-        state.to_owned()
-            + &schema::publishing(&self.catalog, &[], |_| true)
-            + &schema::grants(role, &self.catalog.table_names())
+        let state = if self.has_run() { "" } else { schema::STATE };
+        let source = match config.polling {
+            Some(_) => schema::WORKERS.to_owned(),
+            None => schema::publishing(&self.catalog, &[], |_| true),
+        };
+        state.to_owned() + &source + &tables::grants(config, &self.catalog.table_names())
     }
 
     fn is_adoption(&self) -> bool {
@@ -84,7 +133,7 @@ impl Survey {
 
     fn owes_backfill(&self, table: &Table, config: &Config) -> bool {
         match &self.record {
-            None => config.backfill && self.slot.is_none(),
+            None => self.first_start_backfills(config) && self.slot.is_none(),
             Some(record) => {
                 let known = record.source.tables.iter().find(|known| known.oid == table.oid);
                 known.is_none_or(|known| known.backfill.is_some())
@@ -126,7 +175,9 @@ pub fn table_problems(catalog: &Catalog, config: &Config) -> Vec<Error> {
     }
     for table in &catalog.tables {
         problems.extend(tables::plan(table, &config.routing).err());
-        problems.extend(table.storage_defect().map(Error::would_lose));
+        problems.extend(
+            table.storage_defect().filter(|_| config.polling.is_none()).map(Error::would_lose),
+        );
     }
     problems
 }

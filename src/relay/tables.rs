@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::postgres::cleanup::Outbox;
+use crate::postgres::lease::Queue;
 use crate::postgres::reader::Selection;
+use crate::postgres::schema;
 use crate::route::{self, Plan};
 use crate::source::{Catalog, Source, Table};
 
@@ -25,7 +28,22 @@ pub fn plan(table: &Table, routing: &Arc<route::Settings>) -> Result<Arc<Plan>> 
     Ok(Arc::new(Plan::new(routing, relation)?))
 }
 
-pub fn selection(table: &Table, config: &Config) -> Result<Selection> {
+/// What a DBA must grant for these settings.
+pub fn grants(config: &Config, tables: &[String]) -> String {
+    let role = config.database().map_or("walpost", |database| &database.user);
+    schema::grants(role, tables, &config.cleanup, config.polling.is_some())
+}
+
+pub fn outbox(table: &Table, config: &Config) -> Result<Outbox> {
+    require_readable(table, config)?;
+    Outbox::new(table, &*plan(table, &config.routing)?, &config.reading, &config.cleanup)
+}
+
+pub fn queue(table: &Table, config: &Config) -> Result<Queue> {
+    Queue::new(table, plan(table, &config.routing)?, outbox(table, config)?, &config.reading)
+}
+
+fn require_readable(table: &Table, config: &Config) -> Result<()> {
     if !table.readable {
         return Err(Error::operator(format!(
             "this role may not read {name}. Have a DBA run: GRANT SELECT ON {name} TO {}",
@@ -39,6 +57,11 @@ pub fn selection(table: &Table, config: &Config) -> Result<Selection> {
             table.name
         )));
     }
+    Ok(())
+}
+
+pub fn selection(table: &Table, config: &Config) -> Result<Selection> {
+    require_readable(table, config)?;
     Selection::all(
         plan(table, &config.routing)?,
         table.leaves.iter().map(|leaf| leaf.rows).sum(),

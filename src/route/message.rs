@@ -82,6 +82,7 @@ impl Messages {
                     .iter()
                     .map(|(name, type_name, _)| Column::plain(name, type_name))
                     .collect(),
+                table_oid: None,
                 defect: defect.map(str::to_owned),
             };
             Arc::new(Plan::or_unroutable(&self.settings, relation))

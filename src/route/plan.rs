@@ -65,8 +65,8 @@ impl Plan {
         Plan { settings: settings.clone(), id, layout, relation }
     }
 
-    pub fn has_key(&self) -> bool {
-        self.layout.as_ref().is_ok_and(|layout| layout.key.is_some())
+    pub fn key_column(&self) -> Option<&str> {
+        Some(self.name(self.layout.as_ref().ok()?.key.as_ref()?.position))
     }
 
     pub fn id_column(&self) -> &str {

@@ -52,6 +52,13 @@ pub struct Choice {
 }
 
 impl Choice {
+    /// The column's name, as SQL writes it.
+    pub fn quoted(&self, relation: &Relation) -> Result<Option<String>> {
+        let quote =
+            |at: usize| postgres_protocol::escape::escape_identifier(&relation.columns[at].name);
+        Ok(self.find(relation)?.map(quote))
+    }
+
     pub fn find(&self, relation: &Relation) -> Result<Option<usize>> {
         match self.required {
             true => self.require(relation).map(Some),

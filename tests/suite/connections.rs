@@ -2,9 +2,9 @@
 //! connection.
 
 use crate::support::certificates::Authority;
-use crate::support::process::{self, Folder, Process, free_port};
+use crate::support::pooler::Pooler;
+use crate::support::process::{Folder, free_port};
 use crate::support::stack::Stack;
-use crate::support::wait_until;
 use crate::support::walpost::Walpost;
 
 /// Makes `rules` the only way in over TCP.
@@ -190,21 +190,10 @@ fn a_rotated_password_is_read_for_each_connection() {
 #[test]
 fn a_pooler_is_named() {
     let stack = Stack::new();
-    let (folder, port) = (Folder::new("pgbouncer"), free_port());
-    let settings = format!(
-        "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n\
-         [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n",
-        stack.postgres.port
-    );
     // The second drops the parameters instead of refusing them.
     for extra in ["", "ignore_startup_parameters = options,replication"] {
-        let mut command = process::unprivileged(process::provide(&["tool", "pgbouncer"]));
-        command.arg(folder.write("pgbouncer.ini", settings.clone() + extra));
-        let _pooler = Process::spawn(&mut command, folder.join("pgbouncer.log"));
-        wait_until("PgBouncer", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
-        let walpost = stack
-            .walpost
-            .with("DATABASE_URL", format!("postgres://postgres@127.0.0.1:{port}/postgres"));
+        let pooler = Pooler::start(&stack.postgres, extra);
+        let walpost = stack.walpost.with("DATABASE_URL", &pooler.url);
         walpost.fails(&[], 2, &["connection pooler", "direct endpoint"]);
     }
 }

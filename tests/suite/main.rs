@@ -4,6 +4,7 @@
 mod support;
 
 mod backfill;
+mod cleanup;
 mod connections;
 mod crashes;
 mod debezium_cases;
@@ -16,7 +17,10 @@ mod monitoring;
 mod operating;
 mod outages;
 mod parking;
+mod pipeline;
+mod polling;
 mod positions;
 mod records;
 mod repair;
 mod setup;
+mod switching;

@@ -9,6 +9,7 @@ pub mod debezium;
 pub mod http;
 pub mod kafka;
 pub mod ledger;
+pub mod pooler;
 pub mod postgres;
 pub mod process;
 pub mod proxy;

@@ -9,6 +9,13 @@ use super::walpost::Walpost;
 
 pub const COLUMNS: &str = "(aggregate_type, aggregate_id, event_type, payload)";
 
+/// An outbox as applications already have it, with no defaults and no sequence.
+pub const PLAIN_OUTBOX: &str = "CREATE TABLE outbox_event (
+    id uuid PRIMARY KEY, aggregate_type varchar(80) NOT NULL, aggregate_id uuid NOT NULL,
+    event_type varchar(120) NOT NULL, payload jsonb NOT NULL, occurred_at timestamptz NOT NULL,
+    status varchar(16) NOT NULL DEFAULT 'NEW', lease_owner varchar(80), lease_until timestamptz,
+    published_at timestamptz)";
+
 pub struct Stack {
     pub postgres: Postgres,
     pub kafka: Arc<Kafka>,
@@ -93,6 +100,12 @@ impl Stack {
     #[track_caller]
     pub fn verify(&self) -> usize {
         self.tally("outbox_event").assert_sound()
+    }
+
+    #[track_caller]
+    pub fn wait_for_marks(&self) {
+        self.postgres
+            .wait_until("NOT EXISTS (SELECT FROM outbox_event WHERE status <> 'PUBLISHED')");
     }
 
     #[track_caller]

@@ -13,6 +13,11 @@ pub fn binary() -> PathBuf {
     option_env!("CARGO_BIN_EXE_walpost").map_or_else(beside, Into::into)
 }
 
+/// `cargo test` builds the examples beside the binary.
+pub fn example(name: &str) -> PathBuf {
+    binary().with_file_name("examples").join(name)
+}
+
 /// The environment that walpost runs in.
 #[derive(Clone, Default)]
 pub struct Walpost(BTreeMap<String, String>);
@@ -46,11 +51,12 @@ impl Walpost {
         Relay { process, _folder: folder }
     }
 
-    /// Returns once it streams.
+    /// Returns once it streams or polls.
     #[track_caller]
     pub fn start(&self) -> Relay {
         let mut relay = self.spawn(&[]);
-        relay.wait_for_log("streaming from slot");
+        let polls = self.0.get("WALPOST_SOURCE").is_some_and(|source| source == "poll");
+        relay.wait_for_log(if polls { "INFO polling " } else { "streaming from slot" });
         relay
     }
 

@@ -1,0 +1,85 @@
+//! From the log to polling, and back.
+
+use crate::support::stack::Stack;
+use crate::support::writers::Writers;
+
+#[test]
+fn with_marks_either_switch_loses_and_repeats_nothing() {
+    let stack = Stack::new();
+    let (wal, poll) =
+        (stack.walpost.with("AFTER_PUBLISH", "mark"), stack.walpost.with("SOURCE", "poll"));
+    let writers = Writers::start(&stack);
+    for command in ["adopt", "recover"] {
+        let mut relay = wal.start();
+        writers.wait_for_more(500);
+        relay.stop();
+        writers.wait_for_more(500);
+        poll.fails(&[], 3, &["keep the log for ever", "walpost adopt"]);
+        poll.succeeds(&[command]);
+        assert!(stack.postgres.holds("NOT EXISTS (TABLE pg_replication_slots)"));
+        let mut worker = poll.start();
+        writers.wait_for_more(500);
+        worker.stop();
+        writers.wait_for_more(500);
+    }
+    let _relay = wal.with("BACKFILL", "false").start();
+    drop(writers);
+    stack.wait_for_marks();
+    assert_eq!(stack.verify(), 0);
+}
+
+#[test]
+fn a_worker_stops_when_the_log_relay_takes_over() {
+    let stack = Stack::new();
+    let mut worker = stack.walpost.with("SOURCE", "poll").start();
+    let writers = Writers::start(&stack);
+    writers.wait_for_more(500);
+    let _relay = stack.walpost.with("AFTER_PUBLISH", "mark").start();
+    worker.exits(3, &["keep the log for ever"]);
+    drop(writers);
+    stack.wait_for_marks();
+    stack.verify();
+}
+
+#[test]
+fn rows_that_keep_left_unmarked_are_not_polled_again() {
+    let stack = Stack::new();
+    stack.kafka.configure_topic(&stack.topic, "max.message.bytes", "50000");
+    let mut relay = stack.walpost.start();
+    stack.insert_sized(1, 60_000);
+    stack.postgres.wait_for_confirmation(&stack.insert(100));
+    relay.stop();
+    // As the first release stored them.
+    stack.postgres.run(
+        r#"UPDATE walpost.relay SET source = source - 'marked' - 'polled';
+           UPDATE walpost.parked SET relation = convert_to((convert_from(relation, 'UTF8')::jsonb - 'table_oid')::text, 'UTF8')"#,
+    );
+    // Marking from now on does not mend the past.
+    stack.walpost.with("AFTER_PUBLISH", "mark").start().stop();
+    stack.insert(100);
+
+    let poll = stack.walpost.with("SOURCE", "poll");
+    poll.fails(&[], 3, &["unmarked", "walpost adopt"]);
+    poll.fails(&["drop"], 3, &["unmarked", "walpost adopt"]);
+    poll.succeeds(&["adopt"]);
+    assert!(stack.postgres.holds("count(*) = 21 FROM outbox_event WHERE status = 'NEW'"));
+    stack.insert(100);
+    let _worker = poll.start();
+    stack.postgres.wait_until("count(*) = 31 FROM outbox_event WHERE lease_owner = 'parked'");
+    stack.kafka.configure_topic(&stack.topic, "max.message.bytes", "1000000");
+    stack.wait_for_marks();
+    assert_eq!(stack.verify(), 0);
+}
+
+#[test]
+fn polling_can_begin_without_the_rows_that_are_there() {
+    let stack = Stack::new();
+    stack.insert(10);
+    let poll = stack.walpost.with("SOURCE", "poll").with("BACKFILL", "false");
+    poll.fails(&[], 3, &["walpost adopt"]);
+    assert!(poll.succeeds(&["adopt"]).contains("Took 10 rows"));
+    stack.insert(10);
+    let _worker = poll.start();
+    stack.wait_for_marks();
+    assert_eq!(stack.tally("outbox_event WHERE seq > 10").assert_sound(), 0);
+}
