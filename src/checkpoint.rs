@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 
 use crate::lsn::Lsn;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
 
 #[derive(Debug, Default)]

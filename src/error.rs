@@ -52,6 +52,10 @@ impl Error {
         Error::new(Kind::Other, message)
     }
 
+    pub fn is_login(&self) -> bool {
+        self.message.starts_with("cannot log in")
+    }
+
     pub fn is_gap(&self) -> bool {
         self.kind == Kind::Operator && self.message.starts_with("events may be missing")
     }

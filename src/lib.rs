@@ -29,11 +29,15 @@ mod row;
 #[cfg(feature = "relay")]
 mod secret;
 #[cfg(feature = "relay")]
+mod task;
+#[cfg(feature = "relay")]
 mod text;
 
 // Logic without I/O.
 #[cfg(feature = "relay")]
 mod checkpoint;
+#[cfg(feature = "relay")]
+mod position;
 #[cfg(feature = "relay")]
 #[doc(hidden)]
 pub mod protocol;

@@ -3,18 +3,19 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod arena;
 mod cases;
+mod chart;
 mod contenders;
 mod drain;
 mod latency;
 mod report;
+mod yardsticks;
 
-use std::sync::Arc;
-
+use arena::{Arena, Venue};
 use cases::{Case, Load};
-use contenders::{Arena, Contender};
-use support::debezium::Connect;
-use support::kafka::{Kafka, Options, SERVER_JVM};
+use contenders::Contender;
+use report::{Figure, Results};
 
 fn main() {
     let arguments: Vec<String> = std::env::args().collect();
@@ -23,33 +24,42 @@ fn main() {
     if cases.iter().any(|case| named(case.name)) {
         cases.retain(|case| named(case.name));
     }
-    let rounds = support::argument("--rounds").unwrap_or(3);
-
-    let kafka = Arc::new(Kafka::start_with(&Options { jvm: SERVER_JVM, ..Options::default() }));
-    let connect = (!named("--walpost-only")).then(|| Connect::start(&kafka));
-    let mut contenders = vec![Contender::Walpost];
-    contenders.extend(connect.as_ref().map(Contender::Debezium));
-    for case in cases {
-        run(&case, &kafka, &contenders, rounds);
+    let (venue, mut all) = (Venue::new(), Vec::new());
+    for mut case in cases {
+        case.events = support::argument("--events").unwrap_or(case.events);
+        let mut contenders = case.contenders.to_vec();
+        contenders.retain(|contender| !(named("--walpost-only") && contender.is_debezium()));
+        let results = run(&venue, &case, &contenders, support::argument("--rounds").unwrap_or(3));
+        results.print();
+        all.push(results);
+    }
+    if let Some(path) = support::argument::<String>("--chart") {
+        std::fs::write(path, chart::draw(&all)).unwrap();
     }
 }
 
-fn run(case: &Case, kafka: &Arc<Kafka>, contenders: &[Contender<'_>], rounds: usize) {
-    println!("\n{}: {}", case.name, case.about);
-    let arena = Arena::new(case, kafka.clone());
-    if let Load::Backlog { events, per_transaction } = case.load {
-        drain::load(&arena, support::argument("--events").unwrap_or(events), per_transaction);
-    }
-    let mut results = vec![Vec::new(); contenders.len()];
-    // Round 0 warms both JVMs, and does not count.
+fn run(venue: &Venue, case: &Case, contenders: &[Contender], rounds: usize) -> Results {
+    let arena = Arena::new(venue, case);
+    let mut results = Results::new(case, contenders);
+    // Round 0 warms the JVMs and has its records checked. It does not count.
     for round in 0..=rounds {
-        for (contender, results) in contenders.iter().zip(&mut results) {
-            let figures = match case.load {
-                Load::Backlog { .. } => drain::measure(&arena, contender),
-                Load::Steady { per_second } => latency::measure(&arena, contender, per_second),
-            };
-            results.extend((round > 0).then_some(figures));
+        for &contender in contenders {
+            let figures = measure(&arena, contender, round == 0);
+            if round > 0 {
+                results.add(contender, figures);
+            }
         }
     }
-    report::print(&results);
+    results
+}
+
+fn measure(arena: &Arena<'_>, contender: Contender, verifies: bool) -> Vec<Figure> {
+    match (arena.case.load, contender) {
+        (Load::Library, _) => yardsticks::writing(arena, contender == Contender::Library),
+        (Load::Steady(per_second), _) => latency::measure(arena, contender, per_second, verifies),
+        (_, Contender::Decoding) => yardsticks::decoding(arena),
+        (_, Contender::Updating) => yardsticks::updating(arena),
+        (_, Contender::Textbook) => yardsticks::textbook(arena),
+        _ => drain::measure(arena, contender, verifies),
+    }
 }

@@ -6,7 +6,7 @@ use super::{Tone, say_in_tones, say_lines};
 use crate::config::{Config, Origins};
 use crate::error::{Error, Kind, Result};
 use crate::kafka::inspect::{Cluster, Topic};
-use crate::kafka::topics;
+use crate::kafka::{positions, topics};
 use crate::postgres::link::Link;
 use crate::postgres::reader::{Reader, Snapshot};
 use crate::postgres::server::Room;
@@ -14,9 +14,10 @@ use crate::postgres::settings::Settings;
 use crate::postgres::slot::Walsender;
 use crate::postgres::sql::Sql;
 use crate::postgres::{parked, schema, server};
+use crate::publisher::{Identity, Publisher};
 use crate::relay::cleanup::Cleanup;
 use crate::relay::survey::Survey;
-use crate::relay::{poll, tables};
+use crate::relay::{ExactlyOnce, poll, tables};
 use crate::route::Router;
 use crate::source::Catalog;
 
@@ -227,6 +228,10 @@ async fn kafka(config: &Config, report: &mut Report<'_>, mut sample: Sample) -> 
     let settings = &config.publishing()?.kafka;
     let cluster = Cluster::connect(settings).await?;
     report.ok(format!("Kafka answers (brokers: {})", cluster.brokers.len()));
+    if let Some(once) = &config.exactly_once {
+        let outcome = transactions(config, once, &cluster, report).await;
+        report.passed(outcome);
+    }
     for topic in cluster.topics.iter().filter(|topic| config.routing.topic.could_give(topic)) {
         sample.entry(topic.clone()).or_default();
     }
@@ -248,6 +253,35 @@ async fn kafka(config: &Config, report: &mut Report<'_>, mut sample: Sample) -> 
     Ok(())
 }
 
+/// Under an id of its own, so that it fences no relay.
+async fn transactions(
+    config: &Config,
+    once: &ExactlyOnce,
+    cluster: &Cluster,
+    report: &Report<'_>,
+) -> Result<()> {
+    let topic = &once.topic;
+    report.ok(match positions::is_provided(cluster, topic)? {
+        true => format!("topic {topic} keeps the positions"),
+        false => format!("topic {topic} will be created"),
+    });
+    let identity = Identity {
+        id: format!("{}.{}.check", once.prefix, config.names.slot),
+        topic: topic.clone(),
+    };
+    let mut publisher =
+        Publisher::<()>::new(config.publishing()?, Default::default(), Some(identity))?;
+    let mut attempts = 1;
+    while let Err(error) = publisher.fence().await {
+        attempts += 1;
+        if error.kind() != Kind::Outage || attempts > 8 {
+            return Err(error);
+        }
+    }
+    report.ok("Kafka allows transactions");
+    Ok(())
+}
+
 fn existing_topic(
     cluster: &Cluster,
     topic: &str,
@@ -255,8 +289,8 @@ fn existing_topic(
     (replicas, in_sync): (usize, usize),
     report: &mut Report<'_>,
 ) {
-    let limit = cluster.topic_setting(topic, "max.message.bytes");
-    let needed = cluster.topic_setting(topic, "min.insync.replicas");
+    let limit = cluster.topic_setting::<usize>(topic, "max.message.bytes");
+    let needed = cluster.topic_setting::<usize>(topic, "min.insync.replicas");
     if let Some(limit) = limit.filter(|limit| largest > *limit) {
         report.fail(Error::operator(format!(
             "topic {topic} takes {limit} bytes, and the table has a record of {largest}. Raise its \

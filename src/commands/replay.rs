@@ -43,7 +43,7 @@ pub async fn run(config: &Config, rows: &Rows, dry_run: bool) -> Result<()> {
         return Ok(());
     }
 
-    let mut publisher = Publisher::new(config.publishing()?, false)?;
+    let mut publisher = Publisher::new(config.publishing()?, Default::default(), None)?;
     if schema::has_state(&sql).await? {
         // A row must not overtake the parked events of its key.
         parked::queues(&sql, &config.names.slot).await?.iter().for_each(|q| publisher.close(q));
@@ -72,7 +72,9 @@ async fn publish(
         let may_read = publisher.has_room(0) && !reader.is_finished();
         tokio::select! {
             biased;
-            _ = tokio::time::timeout(Duration::from_secs(1), publisher.ready()) => publisher.advance()?,
+            ready = tokio::time::timeout(Duration::from_secs(1), publisher.ready()) => {
+                ready.unwrap_or(Ok(())).and_then(|()| publisher.advance())?;
+            }
             received = reader.receive(), if may_read => {
                 received?;
                 publisher.read_clock();

@@ -1,14 +1,17 @@
 //! The variables for the producer and for new topics.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Deserialize;
 
 use super::reference as names;
 use super::variables::Variables;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kafka::settings::{PREFIX, Settings, variable_for};
 use crate::kafka::topics::{NewTopic, NewTopics, TopicRule};
+use crate::record::is_legal_topic;
+use crate::relay::ExactlyOnce;
 use crate::secret::{Secret, SecretFile};
 use crate::text;
 
@@ -93,4 +96,36 @@ fn new_topics(env: &Variables) -> Result<Option<NewTopics>> {
             .collect()
     })?;
     Ok(Some(NewTopics { rules, default }))
+}
+
+pub fn exactly_once(env: &Variables, polls: bool) -> Result<Option<ExactlyOnce>> {
+    let legal = |name: &str| match is_legal_topic(name) {
+        true => Ok(name.to_owned()),
+        false => Err("expected up to 249 letters, digits, '.', '_' and '-'".to_owned()),
+    };
+    let settings = ExactlyOnce {
+        prefix: env.parse(names::TRANSACTION_PREFIX, legal)?,
+        topic: env.parse(names::POSITION_TOPIC, legal)?,
+        max_transaction_bytes: env.bytes(names::MAX_TRANSACTION)?,
+    };
+    if !env.one_of(names::DELIVERY, &[("at-least-once", false), ("exactly-once", true)])? {
+        return Ok(None);
+    } else if polls {
+        return Err(Error::settings(
+            "polling marks rows apart from Kafka's commit, so it cannot deliver exactly once. Set \
+             WALPOST_SOURCE=wal, or unset WALPOST_DELIVERY",
+        ));
+    }
+    // A transaction stays open during the grace, and brokers allow one 15 minutes.
+    let grace = env.duration(names::TOPIC_GRACE, Duration::ZERO..=Duration::from_secs(14 * 60))?;
+    let timeout =
+        env.named("WALPOST_KAFKA_TRANSACTION_TIMEOUT_MS").and_then(|millis| millis.parse().ok());
+    if timeout.is_some_and(|millis| Duration::from_millis(millis) < grace + Duration::from_secs(2))
+    {
+        return Err(Error::settings(
+            "WALPOST_KAFKA_TRANSACTION_TIMEOUT_MS must be 2 s longer than WALPOST_TOPIC_GRACE, or a \
+             missing topic would stop all events",
+        ));
+    }
+    Ok(Some(settings))
 }

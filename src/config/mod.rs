@@ -36,6 +36,7 @@ pub struct Config {
     pub backfill: bool,
     /// Present if rows are leased instead of read from the log.
     pub polling: Option<postgres::lease::Settings>,
+    pub exactly_once: Option<crate::relay::ExactlyOnce>,
     pub cleanup: postgres::cleanup::Settings,
     /// Present if a Debezium configuration is in use.
     pub migration: Option<Migration>,
@@ -59,6 +60,7 @@ impl Config {
         Ok(Config {
             database: database(&env, polling.is_some())?,
             cleanup: cleanup::read(&env, polling.is_some())?,
+            exactly_once: kafka::exactly_once(&env, polling.is_some())?,
             polling,
             publishing: publisher::Settings {
                 kafka: kafka::read(&env)?,

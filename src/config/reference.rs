@@ -46,6 +46,12 @@ settings! {
     SOURCE = "wal", "`wal` reads the log. `poll` leases rows, and needs no slot.";
     SLOT = "walpost", "The replication slot. It also names the relay's state, so workers share it.";
     PUBLICATION = "walpost", "The publication.";
+    DELIVERY = "at-least-once", "Or `exactly-once`, which publishes in Kafka transactions.";
+    MAX_TRANSACTION = "16MiB",
+        "With exactly-once, a larger Postgres transaction becomes visible in parts. Each event counts \
+         512 bytes extra.";
+    POSITION_TOPIC = "walpost.positions", "The compacted topic for exactly-once positions.";
+    TRANSACTION_PREFIX = "walpost", "How transactional ids begin.";
     AFTER_PUBLISH = "", "`keep`, `mark` or `delete` a published row. `keep` unless polling, then `mark`.";
     RETENTION = "", "Purges marked rows that were published longer ago than this, such as `7d`.";
     ARCHIVE_TABLE = "", "Rows that are deleted or purged move to this table.";

@@ -73,13 +73,20 @@ impl<T: Send + Sync> ClientContext for Context<T> {
 }
 
 impl<T: Send + Sync> ProducerContext for Context<T> {
-    type DeliveryOpaque = Box<T>;
+    /// A `Box<T>`, or null for a position, whose failure fails its commit.
+    type DeliveryOpaque = usize;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Box<T>) {
+    fn delivery(&self, result: &DeliveryResult<'_>, ticket: usize) {
         let outcome = match result {
             Ok(message) => Ok(message.partition()),
             Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)),
         };
-        self.news().outcomes.push((ticket, outcome));
+        if ticket != 0 {
+            // SAFETY: `Producer::send` made it from a box, and each record is reported once.
+            let ticket = unsafe { Box::from_raw(ticket as *mut T) };
+            self.news().outcomes.push((ticket, outcome));
+        }
     }
 }
+
+impl rdkafka::consumer::ConsumerContext for Context<()> {}

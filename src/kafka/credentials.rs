@@ -32,7 +32,7 @@ pub async fn keep_fresh<T: Send + Sync>(client: Weak<Client<T>>, settings: Setti
         let Some(client) = client.upgrade() else { return };
         let lifetime = value.and_then(|value| {
             if settings.oauth_token.is_some() {
-                return set_token(&client, &value);
+                return set_token(client.client(), &value);
             }
             if password.as_ref() != Some(&value) {
                 let _ = client.client().sasl_set_credentials(user, &value);
@@ -55,7 +55,10 @@ pub async fn keep_fresh<T: Send + Sync>(client: Weak<Client<T>>, settings: Setti
 }
 
 /// Returns how long the token will last.
-fn set_token<T: Send + Sync>(client: &Client<T>, token: &str) -> Result<Duration> {
+pub fn set_token<C: rdkafka::ClientContext>(
+    client: &rdkafka::client::Client<C>,
+    token: &str,
+) -> Result<Duration> {
     let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     let expiry = jwt_expiry(token).unwrap_or(now + OPAQUE_LIFETIME);
     let unusable = || {
@@ -68,7 +71,7 @@ fn set_token<T: Send + Sync>(client: &Client<T>, token: &str) -> Result<Duration
     // SAFETY: the client is alive, and librdkafka copies the strings.
     let code = unsafe {
         sys::rd_kafka_oauthbearer_set_token(
-            client.client().native_ptr(),
+            client.native_ptr(),
             token.as_ptr(),
             expiry.as_millis() as i64,
             c"walpost".as_ptr(),

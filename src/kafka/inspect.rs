@@ -9,6 +9,7 @@ use rdkafka::bindings as sys;
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::producer::Producer as _;
 
+use super::client::{Client, Context};
 use super::producer::{Mode, Producer};
 use super::settings::Settings;
 use crate::error::{Error, Result};
@@ -16,7 +17,7 @@ use crate::error::{Error, Result};
 const DEADLINE: Duration = Duration::from_secs(5);
 
 pub struct Cluster {
-    producer: Producer<()>,
+    client: Arc<Client<()>>,
     pub brokers: Vec<i32>,
     pub topics: Vec<String>,
 }
@@ -28,10 +29,12 @@ pub enum Topic {
 }
 
 impl Cluster {
+    /// Its credentials are not refreshed, so it is for brief use.
     pub async fn connect(settings: &Settings) -> Result<Cluster> {
         let mut settings = settings.clone();
         settings.set("allow.auto.create.topics", "false")?;
-        let producer = Producer::new(&settings, Mode::Trial, Arc::default())?;
+        settings.set("isolation.level", "read_uncommitted")?;
+        let mut producer = Producer::new(&settings, Mode::Trial, Arc::default())?;
         let (started, mut trouble) = (Instant::now(), "the brokers do not answer".to_owned());
         while started.elapsed() < DEADLINE {
             let client = producer.client().clone();
@@ -46,7 +49,7 @@ impl Cluster {
                 ))
             });
             if let Ok(Some((brokers, topics))) = answer.await {
-                return Ok(Cluster { producer, brokers, topics });
+                return Ok(Cluster { client: producer.client().clone(), brokers, topics });
             }
             let news = producer.poll();
             trouble = news.trouble.unwrap_or(trouble);
@@ -60,9 +63,13 @@ impl Cluster {
         )))
     }
 
+    pub(super) fn client(&self) -> &rdkafka::client::Client<Context<()>> {
+        self.client.client()
+    }
+
     /// Blocks.
     pub fn topic(&self, name: &str) -> Option<Topic> {
-        let metadata = self.producer.client().client().fetch_metadata(Some(name), DEADLINE).ok()?;
+        let metadata = self.client().fetch_metadata(Some(name), DEADLINE).ok()?;
         let topic = metadata.topics().first()?;
         let partitions = topic.partitions().iter();
         Some(match topic.error().map(RDKafkaErrorCode::from) {
@@ -75,7 +82,7 @@ impl Cluster {
         })
     }
 
-    pub fn topic_setting(&self, topic: &str, setting: &str) -> Option<usize> {
+    pub fn topic_setting<T: std::str::FromStr>(&self, topic: &str, setting: &str) -> Option<T> {
         self.setting(sys::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, topic, setting)?
             .parse()
             .ok()
@@ -94,8 +101,7 @@ impl Cluster {
         resource: &str,
         setting: &str,
     ) -> Option<String> {
-        let (handle, resource) =
-            (self.producer.client().client().native_ptr(), CString::new(resource).ok()?);
+        let (handle, resource) = (self.client().native_ptr(), CString::new(resource).ok()?);
         // SAFETY: the client is alive. Each object made here is destroyed here, after its last use,
         // and each list is read within the count that came with it.
         unsafe {

@@ -4,9 +4,11 @@ mod admin;
 mod client;
 mod credentials;
 pub mod inspect;
+pub mod positions;
 pub mod producer;
 pub mod settings;
 pub mod topics;
+pub mod transactions;
 
 pub fn login_refused(trouble: &str) -> crate::error::Error {
     crate::error::Error::settings(format!(

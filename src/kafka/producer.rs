@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rdkafka::bindings as sys;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::producer::{Producer as _, PurgeConfig};
+use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
@@ -16,15 +16,23 @@ pub use super::client::{News, Outcome};
 use super::credentials;
 use super::settings::Settings;
 use super::topics::{self, Lookup, NewTopics};
+use super::transactions::{self, Answer, Call};
 use crate::error::{Error, Result};
 use crate::record::Record;
 
 #[derive(Clone, Copy)]
-pub enum Mode {
+pub enum Mode<'a> {
     /// Keeps order with many records in flight, and stops for good at the first rejection.
     Ordered { batch_bytes: usize },
+    /// The same within transactions, where a rejection costs only the open one.
+    Transactional { batch_bytes: usize, id: &'a str, timeout: Duration },
     /// Survives rejections, and keeps order only if given one record at a time.
     Trial,
+}
+
+pub trait Ticket {
+    /// The caller numbers its topics from 0.
+    fn topic_number(&self) -> usize;
 }
 
 pub struct Producer<T: Send + Sync + 'static> {
@@ -32,16 +40,25 @@ pub struct Producer<T: Send + Sync + 'static> {
     client: Option<Arc<Client<T>>>,
     events: *mut sys::rd_kafka_queue_t,
     topics: Vec<*mut sys::rd_kafka_topic_t>,
+    in_flight: usize,
+    has_refused: bool,
     credentials: AbortHandle,
     new_topics: Option<NewTopics>,
 }
 
 impl<T: Send + Sync + 'static> Producer<T> {
     /// `wake` is notified whenever [`Producer::poll`] has something to read.
-    pub fn new(settings: &Settings, mode: Mode, wake: Arc<Notify>) -> Result<Producer<T>> {
+    pub fn new(settings: &Settings, mode: Mode<'_>, wake: Arc<Notify>) -> Result<Producer<T>> {
         let mut config = settings.client_config()?;
         match mode {
             Mode::Ordered { batch_bytes } => config.set("batch.size", batch_bytes.to_string()),
+            Mode::Transactional { batch_bytes, id, timeout } => {
+                if config.get("transaction.timeout.ms").is_none() {
+                    config.set("transaction.timeout.ms", timeout.as_millis().to_string());
+                }
+                config.set("batch.size", batch_bytes.to_string()).set("transactional.id", id);
+                config.set("enable.gapless.guarantee", "false")
+            }
             Mode::Trial => {
                 config.set("enable.idempotence", "false").set("enable.gapless.guarantee", "false")
             }
@@ -76,20 +93,25 @@ impl<T: Send + Sync + 'static> Producer<T> {
             client: Some(client),
             events,
             topics: Vec::new(),
+            in_flight: 0,
+            has_refused: false,
             credentials: tokio::spawn(refresh).abort_handle(),
             new_topics: settings.new_topics.clone(),
         })
     }
 
     /// Every ticket comes back from [`Producer::poll`], also one that is refused on the spot.
-    /// Returns whether the record was taken. The caller numbers its topics from 0.
     ///
     /// rdkafka's own `send` allocates the topic's name and searches a list for it each time.
-    pub fn send(&mut self, topic_number: usize, record: Record<'_>, ticket: Box<T>) -> bool {
+    pub fn send(&mut self, record: Record<'_>, ticket: Box<T>)
+    where
+        T: Ticket,
+    {
         use sys::rd_kafka_vtype_t::*;
         let raw = |bytes: Option<&[u8]>| bytes.map_or((ptr::null(), 0), |b| (b.as_ptr(), b.len()));
         let ((key, key_length), (value, value_length)) = (raw(record.key()), raw(record.value()));
-        let topic = self.topic(topic_number, record.topic());
+        let topic = self.topic(ticket.topic_number(), record.topic());
+        self.in_flight += 1;
         let ticket = Box::into_raw(ticket);
         // SAFETY: librdkafka copies the bytes, and each argument has the type that its tag names.
         // It owns the headers and the ticket only if it takes the record.
@@ -115,7 +137,7 @@ impl<T: Send + Sync + 'static> Producer<T> {
                 RD_KAFKA_VTYPE_END,
             );
             if code == sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR {
-                return true;
+                return;
             }
             sys::rd_kafka_headers_destroy(headers);
             (code, Box::from_raw(ticket))
@@ -123,7 +145,27 @@ impl<T: Send + Sync + 'static> Producer<T> {
         let context = self.client().context();
         context.news().outcomes.push((ticket, Err(code.into())));
         context.wake.notify_one();
-        false
+        self.has_refused = true;
+    }
+
+    /// The tickets that have not come back.
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    /// A record was refused on the spot since the last poll. Later ones would overtake it.
+    pub fn has_refused(&self) -> bool {
+        self.has_refused
+    }
+
+    /// Returns whether it was taken.
+    pub fn send_position(&self, topic: &str, key: &[u8], position: &[u8]) -> bool {
+        let record = BaseRecord::with_opaque_to(topic, 0).partition(0).key(key).payload(position);
+        self.client().send(record).is_ok()
+    }
+
+    pub fn call(&self, call: Call) -> impl Future<Output = Result<Answer>> + use<T> {
+        transactions::attempt(self.client().clone(), call)
     }
 
     fn topic(&mut self, number: usize, name: &str) -> *mut sys::rd_kafka_topic_t {
@@ -141,12 +183,14 @@ impl<T: Send + Sync + 'static> Producer<T> {
         self.topics[number]
     }
 
-    pub fn poll(&self) -> News<T> {
+    pub fn poll(&mut self) -> News<T> {
         // SAFETY: `events` lives until `drop`.
         while unsafe { sys::rd_kafka_queue_length(self.events) } > 0 {
             self.client().poll(Duration::ZERO);
         }
         let mut news = std::mem::take(&mut *self.client().context().news());
+        self.in_flight -= news.outcomes.len();
+        self.has_refused = false;
         news.fatal = news.trouble.is_some() && self.client().client().fatal_error().is_some();
         news
     }
@@ -155,6 +199,12 @@ impl<T: Send + Sync + 'static> Producer<T> {
     pub fn recall(&self, all: bool) {
         let queued = PurgeConfig::default().queue().non_blocking();
         self.client().purge(if all { queued.inflight() } else { queued });
+    }
+
+    /// Blocking work that ends when a broker has answered.
+    pub fn greet(&self) -> impl FnOnce() + Send + use<T> {
+        let client = self.client().clone();
+        move || drop(client.client().fetch_cluster_id(Duration::from_secs(1)))
     }
 
     /// Blocking work that finds out whether `topic` can be written to.

@@ -41,7 +41,7 @@ const PINNED: &[(&str, &[&str], &str)] = &[
 ];
 
 const REFUSED: &[(&str, &str)] = &[
-    ("transactional.id", "walpost does not take a transactional id"),
+    ("transactional.id", "walpost makes it, from WALPOST_TRANSACTION_PREFIX"),
     ("test.mock.num.brokers", "events would go to a mock"),
     ("sasl.oauthbearer.method", "tokens come from WALPOST_KAFKA_OAUTH_TOKEN_COMMAND or _FILE"),
     ("queuing.strategy", "events would be reordered"),

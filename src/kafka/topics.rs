@@ -77,7 +77,7 @@ pub fn look_up<T: Send + Sync>(client: &Client<T>, topic: &str, new: Option<&New
             Lookup::Found { partitions: found.partitions().len() }
         }
         (Some(Code::UnknownTopicOrPartition | Code::UnknownTopic), Some(new)) => {
-            create(client, topic, new)
+            create(client.client(), topic, new)
         }
         (Some(Code::UnknownTopicOrPartition | Code::UnknownTopic), None) => {
             Lookup::Refused(missing(topic))
@@ -91,10 +91,14 @@ pub fn look_up<T: Send + Sync>(client: &Client<T>, topic: &str, new: Option<&New
 }
 
 /// Uses the producer's own connections and credentials. rdkafka's admin client would open more.
-fn create<T: Send + Sync>(client: &Client<T>, topic: &str, new: &NewTopic) -> Lookup {
+pub fn create<C: rdkafka::ClientContext>(
+    client: &rdkafka::client::Client<C>,
+    topic: &str,
+    new: &NewTopic,
+) -> Lookup {
     let refused = |why: &str| Lookup::Refused(format!("topic {topic} cannot be created: {why}"));
     let Ok(name) = CString::new(topic) else { return refused("its name holds a NUL") };
-    let handle = client.client().native_ptr();
+    let handle = client.native_ptr();
     // SAFETY: the client is alive. Each object made here is destroyed here, after its last use.
     unsafe {
         let mut request = sys::rd_kafka_NewTopic_new(

@@ -16,6 +16,7 @@ pub mod server;
 pub mod settings;
 pub mod slot;
 pub mod sql;
+pub mod staging;
 pub mod state;
 pub mod stream;
 mod tls;

@@ -63,6 +63,10 @@ impl Pacer {
         self.burst_events += 1;
     }
 
+    pub fn is_behind(&self) -> bool {
+        self.behind
+    }
+
     pub fn count_bytes(&mut self, bytes: usize) {
         self.burst_bytes += bytes;
     }

@@ -155,6 +155,11 @@ pub async fn releasable(
     page_of(&leader.sql, candidates, &[&leader.slot, &topic, &after, &limit]).await
 }
 
+pub async fn with_digests(leader: &Leader, digests: &[Vec<u8>]) -> Result<Vec<Stored>> {
+    let candidates = "SELECT seq, bytes FROM walpost.parked WHERE slot = $1 AND digest = ANY ($2)";
+    page_of(&leader.sql, candidates, &[&leader.slot, &digests]).await
+}
+
 /// Some events whose topic and key came from other settings than `routing`.
 pub async fn misrouted(leader: &Leader, routing: &[u8], after: i64) -> Result<Vec<Stored>> {
     let candidates = "SELECT seq, bytes FROM walpost.parked

@@ -6,8 +6,8 @@ use postgres_protocol::escape::escape_identifier;
 use serde::Deserialize;
 
 use super::connect::{self, within};
+use super::link::value;
 use super::login::Purpose;
-
 use super::settings::Settings;
 use super::sql::Sql;
 use super::wire::Wire;
@@ -84,6 +84,7 @@ impl Slot {
 pub struct Walsender {
     pub wire: Wire,
     pub system_id: String,
+    pub timeline: u32,
     pub pid: i32,
     pub settings: Settings,
 }
@@ -94,17 +95,16 @@ impl Walsender {
         let mut direct = settings.clone();
         direct.pooled = false;
         let (mut wire, settings) = connect::connect(&direct, Purpose::Replication).await?;
-        let identify = async {
-            let system_id = wire.query_text("IDENTIFY_SYSTEM", 0).await?;
-            Ok((system_id, wire.query_text("SELECT pg_backend_pid()", 0).await?))
-        };
-        let (system_id, pid) = match within(settings.silence_deadline(), identify).await {
-            // Some poolers drop the `replication` parameter, which makes this a syntax error.
-            Err(error) if error.is("42601") => return Err(connect::pooler()),
-            other => other?,
-        };
-
-        Ok(Walsender { wire, system_id, pid: pid.parse().unwrap_or_default(), settings })
+        let identity =
+            match within(settings.silence_deadline(), wire.query("IDENTIFY_SYSTEM")).await {
+                // Some poolers drop the `replication` parameter, which makes this a syntax error.
+                Err(error) if error.is("42601") => return Err(connect::pooler()),
+                other => other?,
+            };
+        let (system_id, timeline) = (value(identity.first(), 0)?, value(identity.first(), 1)?);
+        let pid =
+            within(settings.silence_deadline(), wire.query("SELECT pg_backend_pid()")).await?;
+        Ok(Walsender { wire, system_id, timeline, pid: value(pid.first(), 0)?, settings })
     }
 
     /// Takes the lock under which a slot and its record are made or removed. The server frees it

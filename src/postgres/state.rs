@@ -129,7 +129,7 @@ impl Leader {
     }
 
     pub async fn store_source(&self, source: &Source) -> Result<()> {
-        let query = "UPDATE walpost.relay SET source = $3, phase = $4
+        let query = "UPDATE walpost.relay SET source = source || $3, phase = $4
                      WHERE slot = $1 AND epoch = $2 RETURNING true";
         self.write(0, query, &[&Json(source), &phase_of(source)]).await.map(drop)
     }

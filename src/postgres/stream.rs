@@ -89,6 +89,11 @@ impl Stream {
         self.transaction
     }
 
+    /// The last event came from a backlog.
+    pub fn is_behind(&self) -> bool {
+        self.pacer.is_behind()
+    }
+
     pub fn received(&self) -> Lsn {
         self.status.received
     }
@@ -208,6 +213,16 @@ impl Stream {
         }
         self.status_due = now + self.status_interval;
         self.send_status().await
+    }
+
+    /// Keeps the slot without reading it, until that fails.
+    pub async fn keep_alive(&mut self) -> Error {
+        loop {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            if let Err(error) = self.tend(false).await {
+                return error;
+            }
+        }
     }
 
     async fn send_status(&mut self) -> Result<()> {

@@ -37,7 +37,14 @@ pub struct Pending<T> {
     pub submitted_at: i64,
     /// It was in a rejected batch, and must be tried alone.
     pub suspect: bool,
+    pub is_on_trial: bool,
     pub flaw: Option<Reason>,
+}
+
+impl<T> crate::kafka::producer::Ticket for Pending<T> {
+    fn topic_number(&self) -> usize {
+        self.lane
+    }
 }
 
 impl<T> Pending<T> {
@@ -195,6 +202,11 @@ impl<T> Lane<T> {
     pub fn unanswered(&mut self, now: Instant) {
         (self.asking, self.refused_since) = (false, None);
         self.retry_at = Some(now + self.retry.wait());
+    }
+
+    /// A trial was recalled with its transaction.
+    pub fn recalled(&mut self) {
+        self.asking = false;
     }
 
     pub fn deny(&mut self) {

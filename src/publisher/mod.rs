@@ -5,6 +5,7 @@
 
 mod lane;
 mod outcomes;
+mod transaction;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -16,6 +17,8 @@ use tokio::task::JoinSet;
 
 use self::lane::{Gate, Lane, Pending, Step};
 use self::outcomes::{Health, Recovery};
+pub use self::transaction::Identity;
+use self::transaction::Transaction;
 use crate::error::Result;
 use crate::kafka::producer::{Mode, Producer};
 use crate::kafka::topics::Lookup;
@@ -26,6 +29,7 @@ use crate::route::{Event, Router};
 
 /// Roughly what an event in flight costs beyond its row, here and in librdkafka.
 const EVENT_OVERHEAD_BYTES: usize = 512;
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(50);
 const MAX_LOOKUPS: usize = 16;
 /// Topics are looked up again this often, since a broker forgets producers that were idle.
 const TOPIC_LIFETIME: Duration = Duration::from_secs(600);
@@ -36,6 +40,14 @@ pub struct Settings {
     pub max_in_flight_bytes: usize,
     /// How long a reachable cluster may call a topic missing or denied before events are rejected.
     pub topic_grace: Duration,
+}
+
+/// What one publisher passes on to the next of the same process.
+#[derive(Clone, Copy, Default)]
+pub struct Lessons {
+    /// Until then, a refused login is an error.
+    pub has_worked: bool,
+    batch_bytes: Option<usize>,
 }
 
 pub enum Verdict<T> {
@@ -60,11 +72,11 @@ pub struct Publisher<T: Send + Sync + 'static> {
     backed_up: BTreeSet<usize>,
     lanes_expire: Instant,
     ordered: Producer<Pending<T>>,
-    in_flight: usize,
     batch_bytes: usize,
     max_record_bytes: usize,
     recovery: Recovery,
     trial: Option<Producer<Pending<T>>>,
+    transaction: Option<Transaction<T>>,
     lookups: JoinSet<(usize, Lookup)>,
     wake: Arc<Notify>,
     health: Health,
@@ -72,8 +84,9 @@ pub struct Publisher<T: Send + Sync + 'static> {
     clock: i64,
     last_tally: Option<&'static metrics::Tally>,
     submitted: u64,
-    /// These two count what has no verdict yet.
+    /// Those with no verdict yet.
     events: usize,
+    /// Of those that the broker has not acknowledged.
     bytes: usize,
     verdicts: VecDeque<Verdict<T>>,
 }
@@ -83,10 +96,23 @@ pub fn weight(event: &Event) -> usize {
 }
 
 impl<T: Send + Sync + 'static> Publisher<T> {
-    /// Unless Kafka `has_worked` for this process, a refused login is an error.
-    pub fn new(settings: &Settings, has_worked: bool) -> Result<Publisher<T>> {
+    /// With an `identity`, it publishes in transactions.
+    pub fn new(
+        settings: &Settings,
+        lessons: Lessons,
+        identity: Option<Identity>,
+    ) -> Result<Publisher<T>> {
         let wake = Arc::new(Notify::new());
-        let batch_bytes = settings.kafka.batch_bytes();
+        let batch_bytes = lessons.batch_bytes.unwrap_or(settings.kafka.batch_bytes());
+        let mode = match &identity {
+            // A transaction stays open while one of its topics has its grace.
+            Some(Identity { id, .. }) => Mode::Transactional {
+                batch_bytes,
+                id,
+                timeout: settings.topic_grace + TRANSACTION_TIMEOUT,
+            },
+            None => Mode::Ordered { batch_bytes },
+        };
         Ok(Publisher {
             router: Router::default(),
             hasher: RandomState::new(),
@@ -94,15 +120,15 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             lane_of: HashMap::new(),
             backed_up: BTreeSet::new(),
             lanes_expire: Instant::now() + TOPIC_LIFETIME,
-            ordered: Producer::new(&settings.kafka, Mode::Ordered { batch_bytes }, wake.clone())?,
-            in_flight: 0,
+            ordered: Producer::new(&settings.kafka, mode, wake.clone())?,
+            transaction: identity.map(Transaction::new),
             batch_bytes,
             max_record_bytes: settings.kafka.max_record_bytes(),
             recovery: Recovery::default(),
             trial: None,
             lookups: JoinSet::new(),
             wake,
-            health: Health::new(has_worked),
+            health: Health::new(lessons.has_worked),
             clock: metrics::now(),
             last_tally: None,
             submitted: 0,
@@ -120,11 +146,23 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     /// Every submitted event's verdict has been taken.
     pub fn is_idle(&self) -> bool {
-        self.bytes == 0 && self.verdicts.is_empty()
+        self.events == 0 && self.verdicts.is_empty()
     }
 
-    pub fn has_worked(&self) -> bool {
-        self.health.has_worked
+    pub fn lessons(&self) -> Lessons {
+        let batch_bytes = self.transaction.as_ref().map(|_| self.batch_bytes);
+        Lessons { has_worked: self.health.has_worked, batch_bytes }
+    }
+
+    /// The last thing that went wrong.
+    pub fn trouble(&self) -> &str {
+        self.health.trouble()
+    }
+
+    fn may_send(&self) -> bool {
+        !self.recovery.is_active()
+            && !self.ordered.has_refused()
+            && self.transaction.as_ref().is_none_or(|t| !t.call.is_running())
     }
 
     pub fn next_verdict(&mut self) -> Option<Verdict<T>> {
@@ -138,6 +176,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     }
 
     pub fn submit(&mut self, event: Event, ticket: T, standing: Standing) {
+        let may_send = self.may_send();
         let record = self.router.route(&event);
         let record_bytes = record.size();
         let flaw = match record.defect() {
@@ -174,6 +213,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             occurred_at: record.occurred_at(),
             submitted_at: self.clock,
             suspect: standing == Standing::Parked(Cause::Record),
+            is_on_trial: false,
             flaw,
         });
         self.submitted += 1;
@@ -181,12 +221,9 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.events += 1;
         if !lane.waiting.is_empty() {
             lane.waiting.push_back(pending);
-        } else if !self.recovery.is_active() && lane.step(&pending) == Step::Send {
+        } else if may_send && lane.step(&pending) == Step::Send {
             lane.sent(pending.path());
-            self.in_flight += 1;
-            if !self.ordered.send(index, record, pending) {
-                self.recovery.begin();
-            }
+            self.ordered.send(record, pending);
         } else {
             lane.waiting.push_back(pending);
             self.backed_up.insert(index);
@@ -234,7 +271,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     }
 
     /// Waits until [`Publisher::advance`] has work. Cancel-safe.
-    pub async fn ready(&mut self) {
+    pub async fn ready(&mut self) -> Result<()> {
         let retries = self.backed_up.iter().filter_map(|&index| self.lanes[index].retry_at);
         let next = retries.chain(self.recovery.next_check()).min();
         let timer = async {
@@ -243,12 +280,20 @@ impl<T: Send + Sync + 'static> Publisher<T> {
                 None => std::future::pending().await,
             }
         };
+        let call = async {
+            match &mut self.transaction {
+                Some(transaction) => transaction.call.finished().await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             biased;
+            (call, answer) = call => self.take_answer(call, answer?),
             () = self.wake.notified() => {}
             Some(Ok((index, lookup))) = self.lookups.join_next() => self.take_lookup(index, lookup),
             () = timer => {}
         }
+        Ok(())
     }
 
     /// Reads Kafka's answers and moves waiting events on. Call it at least once a second.
@@ -272,18 +317,22 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     fn work_off(&mut self, index: usize, now: Instant) -> Result<()> {
         self.lanes[index].retry_at.take_if(|at| *at <= now);
-        while let lane = &mut self.lanes[index]
+        while let may_send = self.may_send()
+            && let lane = &mut self.lanes[index]
             && let Some(mut next) = lane.waiting.pop_front()
         {
             match lane.step(&next) {
-                Step::Send if !self.recovery.is_active() => {
+                Step::Send if may_send => {
                     lane.sent(next.path());
-                    self.in_flight += 1;
-                    if !self.ordered.send(index, self.router.route(&next.event.clone()), next) {
-                        self.recovery.begin();
-                    }
+                    self.ordered.send(self.router.route(&next.event.clone()), next);
                 }
-                Step::Try => {
+                // Outside the transaction, a trial that succeeds would be seen twice.
+                Step::Try if may_send && self.transaction.is_some() => {
+                    lane.ask();
+                    next.is_on_trial = true;
+                    self.ordered.send(self.router.route(&next.event.clone()), next);
+                }
+                Step::Try if self.transaction.is_none() => {
                     lane.ask();
                     let trial = match &mut self.trial {
                         Some(trial) => trial,
@@ -293,7 +342,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
                             self.wake.clone(),
                         )?),
                     };
-                    trial.send(index, self.router.route(&next.event.clone()), next);
+                    trial.send(self.router.route(&next.event.clone()), next);
                 }
                 Step::Reject => {
                     let reason = next.flaw.take().unwrap_or_else(|| {

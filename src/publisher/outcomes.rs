@@ -7,7 +7,7 @@ use rdkafka::error::RDKafkaErrorCode;
 use super::lane::{Lane, Pending};
 use super::{Publisher, Verdict};
 use crate::backoff::{Backoff, Throttle};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kafka::producer::{Failure, Mode, News, Outcome, Producer};
 use crate::kafka::topics::{self, Lookup};
 use crate::metrics::{Fate, METRICS};
@@ -44,6 +44,10 @@ impl Recovery {
         }
     }
 
+    pub fn begin_for_good(&mut self) {
+        (self.since, self.pause) = (Some(Instant::now()), Duration::MAX);
+    }
+
     pub fn next_check(&self) -> Option<Instant> {
         self.since.map(|_| Instant::now() + RECOVERY_POLL.min(self.pause))
     }
@@ -60,6 +64,15 @@ pub struct Health {
 impl Health {
     pub fn new(has_worked: bool) -> Health {
         Health { has_worked, waiting_since: None, trouble: None, complaints: Throttle::default() }
+    }
+
+    pub fn trouble(&self) -> &str {
+        self.trouble.as_deref().unwrap_or("the brokers do not answer")
+    }
+
+    /// For the alarm, if the trouble lasts.
+    pub fn note(&mut self, trouble: String) {
+        self.trouble = Some(trouble);
     }
 
     pub fn progressed(&mut self) {
@@ -82,7 +95,7 @@ impl Health {
             return Err(crate::kafka::login_refused(&trouble));
         }
         // A rejected batch stops the producer by design, and the event is named instead.
-        if !trouble.contains("gap-less") {
+        if !trouble.contains("gap-less") && !trouble.contains("Current transaction failed") {
             self.complain(trouble);
         }
         Ok(())
@@ -101,7 +114,7 @@ impl Health {
             tracing::warn!(
                 "Kafka has acknowledged nothing for {} s, and events wait: {}",
                 stalled.as_secs(),
-                self.trouble.as_deref().unwrap_or("the brokers do not answer"),
+                self.trouble(),
             );
         }
     }
@@ -115,16 +128,31 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             self.recovery.begin();
         }
         let shrunk = self.shrink_batches(&news.outcomes);
-        for (pending, outcome) in news.outcomes {
-            self.take_ordered(pending, outcome, shrunk);
+        if shrunk && self.transaction.is_some() {
+            // That takes a new producer, which only a new session may fence with.
+            let bytes = self.batch_bytes;
+            return Err(Error::outage(format!(
+                "a topic takes only small batches, so they are cut to {bytes} bytes"
+            )));
         }
-        if let Some(mut news) = self.trial.as_ref().map(Producer::poll) {
+        for (mut pending, outcome) in news.outcomes {
+            if !std::mem::take(&mut pending.is_on_trial) {
+                self.take_ordered(pending, outcome, shrunk);
+                continue;
+            }
+            self.take_trial(pending, outcome, now);
+            if outcome.is_err() {
+                self.recovery.begin();
+            }
+        }
+        self.conclude_commit();
+        if let Some(mut news) = self.trial.as_mut().map(Producer::poll) {
             self.health.hear(&mut news)?;
             for (pending, outcome) in news.outcomes {
                 self.take_trial(pending, outcome, now);
             }
         }
-        if self.bytes > 0 {
+        if self.events > 0 {
             self.health.watch(now);
         }
         self.recover(now)
@@ -147,7 +175,6 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     }
 
     fn take_ordered(&mut self, mut pending: Box<Pending<T>>, outcome: Outcome, shrunk: bool) {
-        self.in_flight -= 1;
         let lane = &mut self.lanes[pending.lane];
         let code = match outcome {
             Ok(partition) => {
@@ -190,6 +217,8 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             lane.deny();
             let why = topics::denied(&lane.topic);
             self.take_refusal(index, why, now);
+        } else if failure == Failure::Blameless && self.transaction.is_some() {
+            lane.recalled();
         } else {
             lane.forget_topic();
             lane.unanswered(now);
@@ -220,8 +249,16 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         }
     }
 
-    fn acknowledge(&mut self, pending: Pending<T>) {
+    fn acknowledge(&mut self, mut pending: Pending<T>) {
         self.bytes -= pending.bytes;
+        pending.suspect = false;
+        match &mut self.transaction {
+            Some(transaction) => transaction.acknowledged.push(pending),
+            None => self.pronounce_acknowledged(pending),
+        }
+    }
+
+    pub(super) fn pronounce_acknowledged(&mut self, pending: Pending<T>) {
         self.events -= 1;
         pending.tally.count(Fate::Published, pending.record_bytes);
         METRICS.time_acknowledgement(pending.occurred_at, pending.submitted_at, self.clock);
@@ -233,7 +270,12 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     /// Takes everything back from a failed producer, and then starts a new one.
     fn recover(&mut self, now: Instant) -> Result<()> {
         let Some(since) = self.recovery.since else { return Ok(()) };
-        if self.in_flight > 0 {
+        if self.transaction.is_some() {
+            if self.start_over(now - since >= self.recovery.pause) {
+                self.lanes.iter_mut().for_each(Lane::forget_proofs);
+                self.recovery.since = None;
+            }
+        } else if self.ordered.in_flight() > 0 {
             self.ordered.recall(now - since >= ANSWER_WAIT);
         } else if now - since >= self.recovery.pause {
             let mode = Mode::Ordered { batch_bytes: self.batch_bytes };

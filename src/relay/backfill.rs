@@ -100,7 +100,7 @@ async fn publish(
             while engine.delivery.has_room()
                 && let Some(event) = reader.next()?
             {
-                engine.delivery.submit(event, read_at, None);
+                engine.delivery.submit(event, read_at);
                 rows += 1;
             }
             last_row = tokio::time::Instant::now();

@@ -10,7 +10,6 @@ use tokio::time::Instant;
 
 use super::purge::Purge;
 use super::tables;
-use super::task::Task;
 use crate::backoff::Throttle;
 use crate::config::Config;
 use crate::error::{Error, Kind, Result};
@@ -20,6 +19,7 @@ use crate::postgres::settings::Settings;
 use crate::route::Event;
 use crate::row::Row;
 use crate::source::Catalog;
+use crate::task::Task;
 use crate::visibility::Visibility;
 
 const BATCH_ROWS: usize = 5_000;
@@ -34,11 +34,16 @@ pub enum Fate {
     Parked,
 }
 
+/// A row that can be cleaned up.
+pub struct Target {
+    table: usize,
+    pub id: Box<[u8]>,
+}
+
 struct Item<T> {
     ticket: T,
-    table: usize,
+    row: Target,
     fate: Fate,
-    id: Box<[u8]>,
     /// The transaction that inserted it, if it came from the log.
     xid: Option<u32>,
 }
@@ -93,13 +98,19 @@ impl<T> Cleanup<T> {
 
     /// Returns the ticket at once if there is nothing to do to the event's row.
     pub fn add(&mut self, ticket: T, event: &Event, xid: Option<u32>, fate: Fate) -> Option<T> {
-        let table = self.tables.iter().position(|table| table.holds(&event.plan.relation));
-        let table = table.filter(|_| fate != Fate::Parked || self.owner.is_some());
-        let Some((table, id)) = table.and_then(|table| Some((table, event.id()?))) else {
-            return Some(ticket);
-        };
-        self.waiting.push_back(Item { ticket, table, fate, id: id.into(), xid });
+        let row = self.target(event).filter(|_| fate != Fate::Parked || self.owner.is_some());
+        let Some(row) = row else { return Some(ticket) };
+        self.push(ticket, row, xid, fate);
         None
+    }
+
+    pub fn target(&self, event: &Event) -> Option<Target> {
+        let table = self.tables.iter().position(|table| table.holds(&event.plan.relation))?;
+        Some(Target { table, id: event.id()?.into() })
+    }
+
+    pub fn push(&mut self, ticket: T, row: Target, xid: Option<u32>, fate: Fate) {
+        self.waiting.push_back(Item { ticket, row, fate, xid });
     }
 
     pub fn has_room(&self) -> bool {
@@ -140,7 +151,7 @@ impl<T> Cleanup<T> {
         self.batch = self.waiting.drain(..self.waiting.len().min(BATCH_ROWS)).collect();
         let mut groups: BTreeMap<(usize, Fate), Vec<&[u8]>> = BTreeMap::new();
         for item in &self.batch {
-            groups.entry((item.table, item.fate)).or_default().push(&item.id);
+            groups.entry((item.row.table, item.fate)).or_default().push(&item.row.id);
         }
         // The statements after it see at least what this snapshot sees.
         let mut statements = "SELECT pg_current_snapshot();".to_owned();

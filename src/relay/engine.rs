@@ -15,7 +15,6 @@ use super::feed::Feed;
 use super::gauges::Gauges;
 use super::inspection::{Findings, Inspection};
 use super::start::Hold;
-use super::task::Task;
 use super::witness::Witness;
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -27,6 +26,7 @@ use crate::protocol::replication;
 use crate::row::Relation;
 use crate::shutdown::Shutdown;
 use crate::source::{Catalog, Source, Unseen};
+use crate::task::Task;
 
 const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -65,25 +65,40 @@ impl<'a> Engine<'a> {
         config: &'a Config,
         shutdown: &'a Shutdown,
         memory: &'a mut Memory,
-        hold: Hold,
+        mut hold: Hold,
     ) -> Result<Engine<'a>> {
         let leader = Rc::new(hold.leader);
-        let cleanup = Cleanup::open(config, &hold.database, &hold.catalog, None).await?;
+        let open = async {
+            let cleanup = Cleanup::open(config, &hold.database, &hold.catalog, None).await?;
+            match &config.exactly_once {
+                Some(settings) => {
+                    Delivery::exactly_once(config, settings, &leader, &hold.holder, cleanup, memory)
+                        .await
+                }
+                None => Delivery::at_least_once(config, &leader, cleanup, memory).await,
+            }
+        };
+        // Exactly-once delivery waits for Kafka here, and the walsender must hear from us meanwhile.
+        let delivery = tokio::select! {
+            biased;
+            delivery = open => delivery?,
+            error = hold.stream.keep_alive() => return Err(error),
+        };
         Ok(Engine {
             feed: hold.feed,
-            delivery: Delivery::new(config, &leader, cleanup, memory).await?,
+            delivery,
             config,
             shutdown,
             memory,
             stream: hold.stream,
-            walsender_pid: hold.walsender_pid,
+            walsender_pid: hold.holder.pid,
             changed: None,
             has_events: false,
             leader,
             job: Task::default(),
             source: hold.source,
             unseen: None,
-            witness: Witness::new(hold.witness),
+            witness: Witness::new(hold.holder.witness),
             confirmed: Lsn::ZERO,
             inspection_due: Instant::now(),
             failover_warning: None,
@@ -104,14 +119,14 @@ impl<'a> Engine<'a> {
         self.stream.tend(listening).await?;
         tokio::select! {
             biased;
-            worked = self.delivery.work(!self.shutdown.is_requested()) => worked?,
+            worked = self.delivery.work(!self.shutdown.is_requested(), self.memory) => worked?,
             done = self.job.finished() => self.finish_job(done?)?,
             _ = self.tick.tick() => self.on_tick()?,
             received = self.stream.receive(), if listening => received.and_then(|()| self.read_log())?,
             output = other => return Ok(Some(output)),
         }
-        match self.delivery.halt() {
-            Some(halt) if self.delivery.is_quiet() => Err(self.halt(halt.clone()).await),
+        match self.delivery.halted() {
+            Some(halt) => Err(self.halt(halt.clone()).await),
             _ => Ok(None),
         }
     }
@@ -140,7 +155,7 @@ impl<'a> Engine<'a> {
                     self.feed.describe(oid, relation).map(|()| None)?
                 }
                 Item::Position(position) => {
-                    self.delivery.mark(position);
+                    self.delivery.mark(position).inspect_err(|_| self.doubt())?;
                     if std::mem::take(&mut self.has_events) {
                         self.witness.note_events(position);
                     }
@@ -151,10 +166,20 @@ impl<'a> Engine<'a> {
                 self.has_events = true;
                 let transaction = self.stream.transaction();
                 let time = transaction.map_or(now, |t| replication::unix_micros(t.committed_at));
-                self.delivery.submit(event, time, transaction.map(|t| t.xid));
+                self.delivery
+                    .submit_logged(event, time, transaction)
+                    .inspect_err(|_| self.doubt())?;
             }
         }
+        if !self.stream.is_behind() {
+            self.delivery.hurry();
+        }
         Ok(())
+    }
+
+    /// Has the next session send what this one skipped.
+    fn doubt(&mut self) {
+        self.memory.doubted = self.delivery.replay_goal().cloned();
     }
 
     fn start_job(&mut self) {
@@ -288,6 +313,7 @@ impl<'a> Engine<'a> {
 
     /// Confirms what came before the bad event, so that a restart does not send that again.
     async fn halt(&mut self, cause: Error) -> Error {
+        self.delivery.publisher.abandon().await;
         if let Err(error) = self.confirm_and_close().await {
             tracing::warn!("{error}");
         }

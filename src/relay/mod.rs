@@ -14,11 +14,11 @@ mod retries;
 pub mod start;
 pub mod survey;
 pub mod tables;
-mod task;
 mod witness;
 
 use std::time::Duration;
 
+pub use self::delivery::ExactlyOnce;
 use self::engine::Engine;
 use crate::backoff::{Backoff, Throttle};
 use crate::config::Config;
@@ -42,7 +42,9 @@ pub enum Goal {
 pub struct Memory {
     has_connected: bool,
     has_record: bool,
-    kafka_has_worked: bool,
+    kafka: crate::publisher::Lessons,
+    /// A position in Kafka that a replay failed to reach.
+    doubted: Option<crate::position::Progress>,
     reconnect: Backoff,
     complaints: Throttle,
     last_complaint: String,
@@ -74,7 +76,7 @@ fn ticks() -> tokio::time::Interval {
 /// Runs through every outage, until the goal is reached or something needs a person.
 pub async fn run(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()> {
     // Settings that only librdkafka can judge must fail before a slot is made.
-    drop(crate::publisher::Publisher::<()>::new(config.publishing()?, false)?);
+    drop(crate::publisher::Publisher::<()>::new(config.publishing()?, Default::default(), None)?);
     let overdue = async {
         shutdown.overdue(config.drain_timeout).await;
         Err(Error::other(
@@ -92,7 +94,8 @@ async fn persist(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()>
     let mut memory = Memory {
         has_connected: false,
         has_record: false,
-        kafka_has_worked: false,
+        kafka: Default::default(),
+        doubted: None,
         reconnect: RECONNECT,
         complaints: Throttle::default(),
         last_complaint: String::new(),
@@ -130,7 +133,8 @@ async fn session(
     METRICS.set_role(Role::Leader);
     let (database, snapshot) = (hold.database.clone(), hold.snapshot.take());
     let owed = tables::backfills(&hold.source, &hold.catalog, config)?;
-    let mut engine = Engine::new(config, shutdown, memory, hold).await?;
+    let engine = shutdown.unless_requested(Engine::new(config, shutdown, memory, hold)).await;
+    let Some(mut engine) = engine.transpose()? else { return Ok(()) };
     if !owed.is_empty() {
         backfill::earlier_rows(&mut engine, &database, &owed, snapshot).await?;
     }

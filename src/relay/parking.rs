@@ -51,10 +51,19 @@ pub enum Origin {
 pub type Chore = Pin<Box<dyn Future<Output = Result<Done>>>>;
 
 pub enum Done {
-    Added { tickets: Vec<Receipt>, rejections: Vec<Rejection>, added: Totals },
+    Added {
+        tickets: Vec<Receipt>,
+        rejections: Vec<Rejection>,
+        added: Totals,
+    },
     Page(Vec<Stored>),
-    Concluded { removed: Totals },
+    Concluded {
+        removed: Totals,
+    },
     Loaded(Inventory),
+    /// These two are steps of exactly-once delivery.
+    Staging,
+    Unstaged,
 }
 
 pub struct Inventory {
@@ -166,6 +175,19 @@ impl Parking {
         self.held_bytes
     }
 
+    pub fn holds_events(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    pub fn has_page_out(&self) -> bool {
+        !self.retries.is_quiet()
+    }
+
+    /// A whole batch is parked or none of it, so exactly-once delivery can go over the limits.
+    pub fn is_overfull(&self) -> bool {
+        self.totals.events > self.settings.max_events || self.totals.bytes > self.settings.max_bytes
+    }
+
     /// Events are held that may not be parked.
     pub fn is_stuck(&self) -> bool {
         !self.held.is_empty() && !self.can_write()
@@ -203,7 +225,13 @@ impl Parking {
         self.leads && !halt && self.totals.events < max_events && self.totals.bytes < max_bytes
     }
 
-    pub fn next_chore(&mut self, leader: &Rc<Leader>, may_release: bool) -> Option<Chore> {
+    pub fn next_chore(
+        &mut self,
+        leader: &Rc<Leader>,
+        may_release: bool,
+        may_write: bool,
+    ) -> Option<Chore> {
+        self.complain_if_full();
         if let Some((delivered, failed)) = self.retries.take_outcomes() {
             let leader = leader.clone();
             return Some(Box::pin(async move {
@@ -213,33 +241,46 @@ impl Parking {
         }
         let release_first = std::mem::take(&mut self.wrote_last) && may_release;
         (release_first.then(|| self.release(leader)).flatten())
-            .or_else(|| self.write(leader))
+            .or_else(|| {
+                (may_write && self.holds_events() && self.can_write()).then(|| {
+                    self.write(leader, (self.settings.max_events - self.totals.events) as usize)
+                })
+            })
             .or_else(|| may_release.then(|| self.release(leader)).flatten())
     }
 
-    fn write(&mut self, leader: &Rc<Leader>) -> Option<Chore> {
-        let (_, first) = self.held.front()?;
-        if !self.can_write() {
-            if self.leads && !self.settings.halt && self.limit_complaints.allows() {
-                tracing::error!(
-                    "the parking limit is reached ({} events, {} bytes), so the slot is held: \
-                     {first}. Mend or discard parked events, or raise WALPOST_PARK_MAX_EVENTS and \
-                     WALPOST_PARK_MAX_BYTES",
-                    self.totals.events,
-                    self.totals.bytes,
-                );
-            }
-            return None;
+    fn complain_if_full(&mut self) {
+        let is_full = self.is_overfull() || self.is_stuck();
+        if is_full && self.leads && !self.settings.halt && self.limit_complaints.allows() {
+            tracing::error!(
+                "the parking limit is reached ({} events, {} bytes), so the slot is held{}. Mend or \
+                 discard parked events, or raise WALPOST_PARK_MAX_EVENTS and WALPOST_PARK_MAX_BYTES",
+                self.totals.events,
+                self.totals.bytes,
+                self.held.front().map_or(String::new(), |(_, first)| format!(": {first}")),
+            );
         }
-        let room = (self.settings.max_events - self.totals.events) as usize;
+    }
+
+    /// An aborted Kafka transaction can have an event rejected after a later one.
+    fn sort_held(&mut self) {
+        self.held.make_contiguous().sort_by_key(|(receipt, _)| receipt.ticket);
+    }
+
+    pub fn write_in_order(&mut self, leader: &Rc<Leader>) -> Chore {
+        self.sort_held();
+        self.write(leader, BATCH_EVENTS)
+    }
+
+    fn write(&mut self, leader: &Rc<Leader>, room: usize) -> Chore {
         let count = self.held.len().min(BATCH_EVENTS).min(room);
         let (tickets, rejections): (Vec<_>, Vec<_>) = self.held.drain(..count).unzip();
         let (leader, routing) = (leader.clone(), self.routing_digest);
         self.wrote_last = true;
-        Some(Box::pin(async move {
+        Box::pin(async move {
             let added = parked::add(&leader, &routing, &rejections).await?;
             Ok(Done::Added { tickets, rejections, added })
-        }))
+        })
     }
 
     fn release(&mut self, leader: &Rc<Leader>) -> Option<Chore> {
@@ -275,6 +316,7 @@ impl Parking {
                     self.named = 0;
                 }
             }
+            Done::Staging | Done::Unstaged => {}
             Done::Page(page) => self.submit_page(page, publisher),
             Done::Loaded(inventory) => self.load(inventory, publisher),
         }
@@ -333,6 +375,7 @@ impl Parking {
     /// Opens keys that have no parked event left to send. Their held events go first.
     fn reopen(&mut self, queues: Vec<Queue>, publisher: &mut Publisher<Origin>) {
         let open: HashSet<Queue> = queues.into_iter().filter(|q| publisher.reopen(q)).collect();
+        self.sort_held();
         for (ticket, rejection) in std::mem::take(&mut self.held) {
             if open.contains(&rejection.queue) {
                 self.held_bytes -= publisher::weight(&rejection.event);

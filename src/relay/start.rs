@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::cleanup::Cleanup;
+use super::delivery::Holder;
 use super::feed::Feed;
 use super::survey::{self, Survey};
 use super::{Goal, Memory, gauges, tables};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::lsn::Lsn;
 use crate::metrics::{METRICS, Role};
 use crate::postgres::reader::{Reader, Snapshot};
 use crate::postgres::settings::Settings;
@@ -31,13 +31,12 @@ pub struct Primary {
 /// The slot, held, with no gap behind it.
 pub struct Hold {
     pub stream: Stream,
-    pub walsender_pid: i32,
+    pub holder: Holder,
     pub database: Settings,
     pub feed: Feed,
     pub leader: Leader,
     pub catalog: Catalog,
     pub source: Source,
-    pub witness: Lsn,
     /// Sees the table as it was where a new slot begins.
     pub snapshot: Option<Reader>,
 }
@@ -207,14 +206,18 @@ async fn lead(
         leader.store_source(&source).await?;
     }
     Ok(Hold {
-        walsender_pid: walsender.pid,
+        holder: Holder {
+            pid: walsender.pid,
+            system_id: walsender.system_id.clone(),
+            timeline: walsender.timeline,
+            witness: record.witness,
+        },
         database: walsender.settings.clone(),
         stream: Stream::new(walsender),
         feed,
         leader,
         catalog,
         source,
-        witness: record.witness,
         snapshot,
     })
 }

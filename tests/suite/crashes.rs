@@ -80,7 +80,8 @@ fn killed_with_events_acknowledged_but_unconfirmed() {
 
 #[test]
 fn a_short_run_of_random_faults() {
-    let plan = chaos::Plan { events: 20_000, faults: chaos::FAULTS.len(), seed: 1 };
+    let plan =
+        chaos::Plan { events: 20_000, faults: chaos::FAULTS.len(), seed: 1, exactly_once: false };
     chaos::run(&plan, |_, _| {}).assert_sound();
 }
 

@@ -133,6 +133,16 @@ fn placeholders_resolve_and_walpost_variables_override() {
 }
 
 #[test]
+fn only_required_exactly_once_support_selects_that_mode() {
+    for (support, selects) in [("required", true), ("requested", false)] {
+        let folder = Folder::new("debezium");
+        let config = options(&json!({"exactly.once.support": support})).to_string();
+        let variables = with_file(&folder, config).succeeds(&["migrate"]);
+        assert_eq!(variables.contains("WALPOST_DELIVERY=exactly-once"), selects);
+    }
+}
+
+#[test]
 fn what_would_change_records_is_refused_by_name() {
     let folder = Folder::new("debezium");
     for (changes, words) in [

@@ -154,7 +154,9 @@ fn oauth_tokens_are_refreshed_while_idle() {
         "{head}.{}.",
         URL_SAFE_NO_PAD.encode(format!(r#"{{"sub":"relay","exp":{expiry}}}"#))
     );
-    works(&stack, &walpost.with("KAFKA_OAUTH_TOKEN_FILE", folder.write("token", &token)));
+    let walpost = walpost.with("KAFKA_OAUTH_TOKEN_FILE", folder.write("token", &token));
+    works(&stack, &walpost);
+    works(&stack, &walpost.with("DELIVERY", "exactly-once"));
 }
 
 #[test]
@@ -183,4 +185,16 @@ fn events_of_a_denied_topic_are_parked() {
     stack.kafka.allow("relay", "WRITE", &stack.topic);
     stack.wait_for_parked(0);
     stack.verify();
+    relay.stop();
+
+    // Exactly-once names each right that it lacks, and needs no more than those.
+    let walpost = walpost.with("DELIVERY", "exactly-once");
+    stack.kafka.create_topic("walpost.positions", 1, &[("cleanup.policy", "compact")]);
+    walpost.fails(&[], 3, &["walpost.positions", "read and write"]);
+    stack.kafka.allow("relay", "READ", "walpost.positions");
+    walpost.fails(&[], 3, &["WALPOST_TRANSACTION_PREFIX"]);
+    stack.kafka.allow("relay", "TRANSACT", "walpost");
+    walpost.fails(&[], 3, &["walpost.positions", "read and write"]);
+    stack.kafka.allow("relay", "WRITE", "walpost.positions");
+    works(&stack, &walpost);
 }

@@ -9,6 +9,7 @@ mod connections;
 mod crashes;
 mod debezium_cases;
 mod debezium_config;
+mod exactly_once;
 mod failover;
 mod formats;
 mod gaps;

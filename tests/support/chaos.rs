@@ -16,6 +16,7 @@ pub struct Plan {
     pub faults: usize,
     /// Decides the faults, their order and the writers' transactions. Timing still varies.
     pub seed: u64,
+    pub exactly_once: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +67,9 @@ pub fn run(plan: &Plan, mut report: impl FnMut(usize, Fault)) -> Tally {
     let proxy = Proxy::to(stack.postgres.port);
     let url = format!("postgres://postgres@127.0.0.1:{}", proxy.port);
     stack.walpost = stack.walpost.with("DATABASE_URL", url).with("DATABASE_TIMEOUT", "3s");
+    if plan.exactly_once {
+        stack.walpost = stack.walpost.with("DELIVERY", "exactly-once");
+    }
     let writers = Writers::paused(&stack, plan.seed, Duration::from_millis(2));
     let relays = [stack.walpost.spawn(&[]), stack.walpost.spawn(&[])];
     let mut world = World { stack, proxy, relays, random: fastrand::Rng::with_seed(plan.seed) };

@@ -20,6 +20,25 @@ pub struct Connect {
 
 impl Connect {
     pub fn start(kafka: &Kafka) -> Connect {
+        Connect::launch(kafka, "ConnectStandalone", "")
+    }
+
+    /// That takes a distributed worker.
+    pub fn start_exactly_once(kafka: &Kafka) -> Connect {
+        let topic = |kind| {
+            format!(
+                "{kind}.storage.topic=connect-{kind}\n{kind}.storage.replication.factor=1\n{kind}.storage.partitions=1\n"
+            )
+        };
+        let topics = ["config", "offset", "status"].map(topic).concat();
+        Connect::launch(
+            kafka,
+            "ConnectDistributed",
+            &format!("{topics}group.id=connect\nexactly.once.source.support=enabled"),
+        )
+    }
+
+    fn launch(kafka: &Kafka, main: &str, more: &str) -> Connect {
         let (folder, port) = (Folder::new("connect"), free_port());
         let settings = format!(
             "bootstrap.servers={}
@@ -27,13 +46,14 @@ impl Connect {
             key.converter={STRING_CONVERTER}
             value.converter={STRING_CONVERTER}
             offset.storage.file.filename={}/offsets
-            plugin.discovery=service_load",
+            plugin.discovery=service_load
+            {more}",
             kafka.bootstrap,
             folder.display(),
         );
         let jars = format!("{}/*", process::provide(&["jars", "debezium"]).display());
         let mut command = java(JVM, &jars);
-        command.arg("org.apache.kafka.connect.cli.ConnectStandalone");
+        command.arg(format!("org.apache.kafka.connect.cli.{main}"));
         command.arg(folder.write("worker.properties", settings));
         let mut process = Process::spawn(&mut command, folder.join("connect.log"));
         wait_until("Kafka Connect to start", || {

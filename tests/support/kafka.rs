@@ -166,22 +166,36 @@ impl Kafka {
         runtime.block_on(work(self.client_config().create().unwrap()))
     }
 
-    /// Every broker gets a replica.
     pub fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
-        let mut topic =
-            NewTopic::new(name, partitions, TopicReplication::Fixed(self.nodes.len() as i32));
-        topic.config = settings.to_vec();
-        let results = self
-            .administer(async |admin| admin.create_topics([&topic], &AdminOptions::new()).await);
-        results.unwrap().remove(0).unwrap();
+        self.create_topics(&[name.to_owned()], partitions, settings);
+    }
+
+    /// Every broker gets a replica.
+    pub fn create_topics(&self, names: &[String], partitions: i32, settings: &[(&str, &str)]) {
+        let replication = || TopicReplication::Fixed(self.nodes.len() as i32);
+        let topic = |name| NewTopic {
+            config: settings.to_vec(),
+            ..NewTopic::new(name, partitions, replication())
+        };
+        let topics: Vec<NewTopic<'_>> = names.iter().map(|name| topic(name)).collect();
+        let results =
+            self.administer(async |admin| admin.create_topics(&topics, &AdminOptions::new()).await);
+        assert!(results.unwrap().iter().all(Result::is_ok));
         let client = self.consumer();
-        wait_until("the topic", || end_offsets(&client, name).is_some());
+        names
+            .iter()
+            .for_each(|name| wait_until("the topic", || end_offsets(&client, name).is_some()));
     }
 
     pub fn delete_topic(&self, name: &str) {
+        self.delete_topics(&[name.to_owned()]);
+    }
+
+    pub fn delete_topics(&self, names: &[String]) {
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
         let results =
-            self.administer(async |admin| admin.delete_topics(&[name], &AdminOptions::new()).await);
-        results.unwrap().remove(0).unwrap();
+            self.administer(async |admin| admin.delete_topics(&names, &AdminOptions::new()).await);
+        assert!(results.unwrap().iter().all(Result::is_ok));
     }
 
     /// Replaces the topic's settings.
@@ -192,12 +206,18 @@ impl Kafka {
         results.unwrap().remove(0).unwrap();
     }
 
-    /// Adds an ACL, for which rdkafka has no safe call.
+    /// Adds an ACL, for which rdkafka has no safe call. `TRANSACT` is on a prefix of transactional ids.
     pub fn allow(&self, user: &str, operation: &str, topic: &str) {
         use rdkafka::bindings::{rd_kafka_AclOperation_t as Operation, *};
+        use {rd_kafka_ResourcePatternType_t::*, rd_kafka_ResourceType_t::*};
+        let (resource, pattern) = match operation {
+            "TRANSACT" => (RD_KAFKA_RESOURCE_TRANSACTIONAL_ID, RD_KAFKA_RESOURCE_PATTERN_PREFIXED),
+            _ => (RD_KAFKA_RESOURCE_TOPIC, RD_KAFKA_RESOURCE_PATTERN_LITERAL),
+        };
         let operation = match operation {
+            "READ" => Operation::RD_KAFKA_ACL_OPERATION_READ,
             "DESCRIBE" => Operation::RD_KAFKA_ACL_OPERATION_DESCRIBE,
-            "WRITE" => Operation::RD_KAFKA_ACL_OPERATION_WRITE,
+            "WRITE" | "TRANSACT" => Operation::RD_KAFKA_ACL_OPERATION_WRITE,
             other => panic!("no such operation: {other}"),
         };
         let [topic, user] =
@@ -206,9 +226,9 @@ impl Kafka {
         // SAFETY: the client outlives the calls, and each object is destroyed after its last use.
         unsafe {
             let mut binding = rd_kafka_AclBinding_new(
-                rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC,
+                resource,
                 topic.as_ptr(),
-                rd_kafka_ResourcePatternType_t::RD_KAFKA_RESOURCE_PATTERN_LITERAL,
+                pattern,
                 user.as_ptr(),
                 c"*".as_ptr(),
                 operation,
@@ -344,7 +364,14 @@ impl Tail {
         let ends = wait_for(&self.topic, || end_offsets(&self.consumer, &self.topic));
         wait_until("the topic's end", || {
             while self.next.iter().zip(&ends).any(|(next, end)| next < end) {
-                let Some(record) = self.poll(Duration::from_millis(100)) else { return false };
+                let Some(record) = self.poll(Duration::from_millis(100)) else {
+                    // A transaction's marker takes an offset, and is not handed over.
+                    for at in self.consumer.position().unwrap().elements() {
+                        let next = &mut self.next[at.partition() as usize];
+                        *next = at.offset().to_raw().unwrap_or(0).max(*next);
+                    }
+                    return false;
+                };
                 each(record);
             }
             true

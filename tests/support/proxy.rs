@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use super::process::free_port;
 
@@ -17,6 +18,8 @@ struct Link {
 #[derive(Default)]
 struct Shared {
     target: AtomicU16,
+    /// In each direction.
+    delay: Duration,
     drop_answers: AtomicBool,
     links: Mutex<Vec<Arc<Link>>>,
 }
@@ -28,9 +31,13 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn to(target: u16) -> Proxy {
+        Proxy::delayed(target, Duration::ZERO)
+    }
+
+    pub fn delayed(target: u16, delay: Duration) -> Proxy {
         let port = free_port();
         let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
-        let shared = Arc::new(Shared { target: target.into(), ..Shared::default() });
+        let shared = Arc::new(Shared { target: target.into(), delay, ..Shared::default() });
         let weak = Arc::downgrade(&shared);
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -75,7 +82,11 @@ impl Proxy {
 fn carry(shared: Arc<Shared>, link: Arc<Link>, from: usize) {
     let _ = link.ends[from].set_nodelay(true);
     std::thread::spawn(move || {
-        let (mut source, mut to) = (&link.ends[from], &link.ends[1 - from]);
+        let mut source = &link.ends[from];
+        let mut to: Box<dyn Write> = match shared.delay {
+            Duration::ZERO => Box::new(&link.ends[1 - from]),
+            delay => Box::new(DelayLine::to(link.ends[1 - from].try_clone().unwrap(), delay)),
+        };
         let mut buffer = vec![0; 64 * 1024];
         while let Ok(count @ 1..) = source.read(&mut buffer) {
             let lost = link.dead.load(SeqCst) || (from == 1 && shared.drop_answers.load(SeqCst));
@@ -83,11 +94,40 @@ fn carry(shared: Arc<Shared>, link: Arc<Link>, from: usize) {
                 break;
             }
         }
+        drop(to);
+        std::thread::sleep(2 * shared.delay);
         if !link.dead.load(SeqCst) {
             link.ends.iter().for_each(|end| drop(end.shutdown(Shutdown::Both)));
             shared.links.lock().unwrap().retain(|other| !Arc::ptr_eq(other, &link));
         }
     });
+}
+
+/// Passes bytes on later, with at most 64 writes on their way.
+struct DelayLine(std::sync::mpsc::SyncSender<(Instant, Vec<u8>)>);
+
+impl DelayLine {
+    fn to(mut end: TcpStream, delay: Duration) -> DelayLine {
+        let (sender, receiver) = std::sync::mpsc::sync_channel::<(Instant, Vec<u8>)>(64);
+        std::thread::spawn(move || {
+            receiver.iter().try_for_each(|(sent, bytes)| {
+                std::thread::sleep(delay.saturating_sub(sent.elapsed()));
+                end.write_all(&bytes)
+            })
+        });
+        DelayLine(sender)
+    }
+}
+
+impl Write for DelayLine {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.send((Instant::now(), bytes.to_vec())).map_err(std::io::Error::other)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Drop for Proxy {

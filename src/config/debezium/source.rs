@@ -34,11 +34,11 @@ pub fn translate(options: &mut Options<'_>, out: &mut Translation) -> Result<()>
     {
         return Err(refusal("skipped.operations=c", "inserts are the events"));
     }
-    if options
-        .peek("exactly.once.support")
-        .is_some_and(|mode| mode.eq_ignore_ascii_case("required"))
+    // `requested` leaves it to the worker, which by default does not provide it.
+    if options.choice("exactly.once.support", &[("required", true), ("requested", false)])?
+        == Some(true)
     {
-        return Err(refusal("exactly.once.support=required", "walpost delivers at least once"));
+        out.set(names::DELIVERY, "exactly.once.support", "exactly-once");
     }
     if options.take("plugin.name")?.is_none_or(|plugin| plugin != "pgoutput") {
         options

@@ -10,8 +10,8 @@ use crate::error::{Error, Result};
 use crate::metrics::{self, METRICS};
 use crate::postgres::lease::{Claimant, Queue, Settings};
 use crate::postgres::link::{self, Link};
-use crate::relay::task::Task;
 use crate::route::Event;
+use crate::task::Task;
 
 const CHANNEL: &str = "walpost";
 /// The wait after a claim that found rows. It doubles with the next few that find none.

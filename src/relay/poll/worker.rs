@@ -23,10 +23,10 @@ use crate::postgres::state::{self, Activity, Leader};
 use crate::relay::cleanup::Cleanup;
 use crate::relay::delivery::Delivery;
 use crate::relay::gauges::Gauges;
-use crate::relay::task::Task;
 use crate::relay::{self, Memory};
 use crate::shutdown::Shutdown;
 use crate::source::Catalog;
+use crate::task::Task;
 
 const ROUND: Duration = Duration::from_secs(1);
 
@@ -86,7 +86,7 @@ impl<'a> Worker<'a> {
         });
         queues.iter().filter_map(Queue::slowness).for_each(|warning| tracing::warn!("{warning}"));
         let worker = Worker {
-            delivery: Delivery::new(config, &leader, cleanup, memory).await?,
+            delivery: Delivery::at_least_once(config, &leader, cleanup, memory).await?,
             claims: Some(Claims::new(link, queues.clone(), settings).await?),
             config,
             settings,
@@ -130,7 +130,7 @@ impl<'a> Worker<'a> {
             };
             tokio::select! {
                 biased;
-                worked = self.delivery.work(!self.is_ending) => worked?,
+                worked = self.delivery.work(!self.is_ending, memory) => worked?,
                 round = self.round.finished() => self.finish_round(round?, memory),
                 _ = tick.tick() => self.tick(shutdown, memory)?,
                 received = rows => received.and_then(|()| self.read_rows())?,
@@ -151,7 +151,7 @@ impl<'a> Worker<'a> {
         while self.delivery.has_room()
             && let Some(event) = claims.next()?
         {
-            self.delivery.submit(event, claims.claimed_at(), None);
+            self.delivery.submit(event, claims.claimed_at());
         }
         Ok(())
     }
