@@ -1,5 +1,5 @@
--- The publication $1 and the tables $2, as one JSON value. It takes no lock on any table, so it
--- answers while a migration holds one. Columns that older servers lack are read through to_jsonb.
+-- The publication $1 and the tables $2, as one JSON value. It locks no table that has no row
+-- filter, so it answers during a migration. Columns that older servers lack are read through to_jsonb.
 WITH asked AS (
     -- A name; or a pattern that a table may (~), must (&~) or must not (!~) match.
     SELECT name, place, substring(name FROM '^[!&]?~') AS sign,
@@ -59,7 +59,7 @@ SELECT json_build_object(
                 SELECT 'all' WHERE pub.puballtables
                 UNION ALL SELECT 'table ' || r.oid WHERE r.oid IS NOT NULL
                 /* schema memberships */),
-            'filtered', coalesce(to_jsonb(r) ->> 'prqual' IS NOT NULL, false),
+            'filter', NULL /* row filter */,
             'readable', has_table_privilege(c.oid, 'SELECT'),
             'row_security', row_security_active(c.oid),
             'owned', pg_has_role(c.relowner, 'USAGE'),

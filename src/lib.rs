@@ -46,6 +46,8 @@ mod rejection;
 #[cfg(feature = "relay")]
 mod route;
 #[cfg(feature = "relay")]
+mod shard;
+#[cfg(feature = "relay")]
 mod source;
 #[cfg(feature = "relay")]
 mod visibility;

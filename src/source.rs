@@ -12,6 +12,10 @@ pub fn is_pattern(configured: &str) -> bool {
     ["~", "&~", "!~"].iter().any(|sign| configured.starts_with(sign))
 }
 
+pub fn with_filter(table: &str, filter: Option<&str>) -> String {
+    filter.map_or(table.to_owned(), |filter| format!("{table} WHERE ({filter})"))
+}
+
 /// The catalog now.
 #[derive(Debug, Deserialize)]
 pub struct Catalog {
@@ -51,7 +55,10 @@ pub struct Table {
     /// Names the catalog rows that put it in the publication, which are new if it was taken out
     /// and put back.
     pub memberships: Vec<String>,
-    pub filtered: bool,
+    /// The publication's row filter.
+    pub filter: Option<String>,
+    /// The one that it should have.
+    pub shard_filter: Option<String>,
     pub unpublished_columns: Vec<String>,
     pub readable: bool,
     pub row_security: bool,
@@ -136,6 +143,19 @@ pub struct Unseen {
 }
 
 impl Table {
+    /// For a publication's list of tables.
+    pub fn as_published(&self) -> String {
+        with_filter(&self.name, self.shard_filter.as_deref())
+    }
+
+    pub fn has_wrong_filter(&self) -> bool {
+        match (&self.filter, &self.shard_filter) {
+            (Some(filter), Some(wanted)) => !crate::shard::is_same_filter(filter, wanted),
+            (None, Some(_)) => !self.memberships.is_empty(),
+            (filter, None) => filter.is_some(),
+        }
+    }
+
     pub fn has_index(&self, column: &str, partial: bool) -> bool {
         self.indexes.iter().any(|index| index.column == column && index.partial == partial)
     }
@@ -151,11 +171,16 @@ impl Table {
         } else if self.hidden_by_parent {
             format!("publication {name} gives {table} under its parent's name (relay the parent)")
         } else if self.memberships.is_empty() {
-            format!("{table} is not in publication {name} ({alter} ADD TABLE {table})")
-        } else if self.filtered {
             format!(
-                "publication {name} has a row filter on {table} ({alter} DROP TABLE {table}; \
-                 {alter} ADD TABLE {table})"
+                "{table} is not in publication {name} ({alter} ADD TABLE {})",
+                self.as_published()
+            )
+        } else if self.has_wrong_filter() {
+            let filter = if self.shard_filter.is_some() { "lacks this shard's" } else { "has a" };
+            format!(
+                "publication {name} {filter} row filter on {table} ({alter} DROP TABLE {table}; \
+                 {alter} ADD TABLE {})",
+                self.as_published()
             )
         } else if self.partitioned && !publication.via_root {
             format!(

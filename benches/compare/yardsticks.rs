@@ -39,9 +39,9 @@ pub fn updating(arena: &Arena<'_>) -> Vec<Figure> {
     client.batch_execute("SET enable_seqscan = off; SET enable_bitmapscan = off").unwrap();
     let mark = "UPDATE outbox_event SET status = 'PUBLISHED', published_at = now() WHERE id = ANY ($1::text::uuid[])";
     vec![rate(RATE, arena.case.events, || {
-        batches
-            .iter()
-            .for_each(|ids| drop(client.execute(mark, &[&ids.get::<_, &str>(0)]).unwrap()));
+        for ids in &batches {
+            client.execute(mark, &[&ids.get::<_, &str>(0)]).unwrap();
+        }
     })]
 }
 

@@ -169,6 +169,9 @@ fn slot(
             (Some(_), Some(_)) => format!("slot {name} and its publication show no gap"),
         });
     }
+    crate::shard::absentees(name, &survey.known_slots)
+        .into_iter()
+        .for_each(|warning| report.warn(warning));
     if survey.slot.is_none() && room.free_slots <= 0 {
         report.fail(Error::operator(
             "no replication slot is free. Raise max_replication_slots, or drop an unused one",

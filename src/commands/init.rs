@@ -11,6 +11,9 @@ use crate::source::Table;
 /// Needs no connection, so that the SQL can be had before the role exists.
 pub fn print_sql(config: &Config) {
     let (names, tables) = (&config.names, config.names.plain_tables());
+    let published = |tables: &[String]| {
+        tables.iter().map(|table| names.as_published(table)).collect::<Vec<_>>()
+    };
     for table in &tables {
         say_lines(&(schema::outbox_table(table) + "\n"));
     }
@@ -19,7 +22,10 @@ pub fn print_sql(config: &Config) {
     say_lines(
         &(match config.polling {
             Some(_) => schema::WORKERS.to_owned(),
-            None => schema::unless_present(&schema::publication(&names.publication, &tables)),
+            None => schema::unless_present(&schema::publication(
+                &names.publication,
+                &published(&tables),
+            )),
         } + "\n"),
     );
     say_lines(&tables::grants(config, &tables));
@@ -46,7 +52,8 @@ pub async fn run(config: &Config) -> Result<()> {
     if config.polling.is_none() {
         let is_new =
             |table: &Table| record.as_ref().is_none_or(|record| !record.source.knows(table));
-        statements += &schema::publishing(&catalog, &created, is_new);
+        let new: Vec<String> = created.iter().map(|table| names.as_published(table)).collect();
+        statements += &schema::publishing(&catalog, &new, is_new);
     }
     schema::apply(&sql, &statements, &grants).await?;
     for name in created {

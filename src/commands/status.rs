@@ -57,7 +57,13 @@ pub async fn run(config: &Config, json: bool) -> Result<()> {
                 Some(workers) => diagnose_polling(config, &survey, workers, parked_events).await?,
                 None => diagnose(&sql, &survey, active.as_ref(), parked_events).await?,
             };
-            (state, advice.to_owned())
+            let absent = crate::shard::absentees(&config.names.slot, &survey.known_slots);
+            (
+                state,
+                absent.map_or(advice.to_owned(), |absent| {
+                    format!("For this shard: {advice} But {absent}.")
+                }),
+            )
         }
     };
     let status = Status {

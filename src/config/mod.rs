@@ -21,6 +21,7 @@ use crate::postgres::conninfo::{self, Parameters};
 use crate::postgres::{self, reader};
 use crate::relay::parking;
 use crate::secret::Secret;
+use crate::shard::{MAX_SHARDS, Shard};
 use crate::{publisher, route, source};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -57,6 +58,9 @@ impl Config {
         let column = |setting| routing::column(&env, setting);
         let message_prefixes = env.parse(names::MESSAGE_PREFIX, routing::prefixes)?;
         let polling = cleanup::polling(&env)?;
+        let shard = shard(&env, polling.is_some(), !message_prefixes.include.is_empty())?;
+        let of_shard =
+            |name: &str| shard.as_ref().map_or(name.to_owned(), |shard| shard.name(name));
         Ok(Config {
             database: database(&env, polling.is_some())?,
             cleanup: cleanup::read(&env, polling.is_some())?,
@@ -68,10 +72,11 @@ impl Config {
                 topic_grace: env.duration(names::TOPIC_GRACE, Duration::ZERO..=24 * HOUR)?,
             },
             names: Names {
-                slot: env.parse(names::SLOT, slot_name)?,
-                publication: env.parse(names::PUBLICATION, identifier)?,
+                slot: env.parse(names::SLOT, |name| slot_name(&of_shard(name)))?,
+                publication: env.parse(names::PUBLICATION, |name| identifier(&of_shard(name)))?,
                 tables: env.parse(names::TABLE, table_names)?,
                 reads_messages: !message_prefixes.include.is_empty(),
+                shard,
             },
             routing: Arc::new(routing::read(&env)?),
             message_prefixes,
@@ -138,6 +143,29 @@ fn database(env: &Variables, pooled: bool) -> Result<Option<postgres::settings::
         Ok::<_, String>(Some(settings))
     };
     build().map_err(|why| Error::settings(format!("{origin}: {why}")))
+}
+
+fn shard(env: &Variables, polls: bool, reads_messages: bool) -> Result<Option<Shard>> {
+    if env.given(names::SHARD).is_none() {
+        return Ok(None);
+    }
+    let numbers = |text: &str| {
+        let (index, count) = text.split_once('/')?;
+        Some((index.trim().parse().ok()?, count.trim().parse().ok()?))
+    };
+    env.parse(names::SHARD, |text| match numbers(text) {
+        _ if polls => Err("polling workers divide the keys by themselves. Unset it".to_owned()),
+        _ if reads_messages => {
+            Err("every shard would send each logical message. Unset WALPOST_MESSAGE_PREFIX"
+                .to_owned())
+        }
+        Some((index, count)) if index < count && count <= MAX_SHARDS => {
+            Ok(Some(Shard { index, count, key: routing::column(env, names::COLUMN_KEY) }))
+        }
+        _ => Err(format!(
+            "expected a number from 0 and a count up to {MAX_SHARDS}, such as 0/4 to 3/4"
+        )),
+    })
 }
 
 fn logging(env: &Variables) -> Result<crate::logging::Settings> {

@@ -46,6 +46,7 @@ settings! {
     SOURCE = "wal", "`wal` reads the log. `poll` leases rows, and needs no slot.";
     SLOT = "walpost", "The replication slot. It also names the relay's state, so workers share it.";
     PUBLICATION = "walpost", "The publication.";
+    SHARD = "", "This relay's share of the keys, such as `0/4` to `3/4`. It is added to those two names.";
     DELIVERY = "at-least-once", "Or `exactly-once`, which publishes in Kafka transactions.";
     MAX_TRANSACTION = "16MiB",
         "With exactly-once, a larger Postgres transaction becomes visible in parts. Each event counts \

@@ -201,10 +201,30 @@ impl<T: Send + Sync + 'static> Producer<T> {
         self.client().purge(if all { queued.inflight() } else { queued });
     }
 
-    /// Blocking work that ends when a broker has answered.
-    pub fn greet(&self) -> impl FnOnce() + Send + use<T> {
+    /// Ends once a broker of the cluster proper has answered.
+    ///
+    /// librdkafka asks for its producer id when metadata arrives, or else after 500 ms. The first
+    /// metadata closes the bootstrap connection, so it takes a second request to save that wait.
+    pub fn greet(&self) -> tokio::task::JoinHandle<()> {
         let client = self.client().clone();
-        move || drop(client.client().fetch_cluster_id(Duration::from_secs(1)))
+        tokio::task::spawn_blocking(move || {
+            for _ in 0..2 {
+                let mut metadata = ptr::null();
+                // SAFETY: the client is alive, and the answer is destroyed unread.
+                unsafe {
+                    sys::rd_kafka_metadata(
+                        client.client().native_ptr(),
+                        0,
+                        ptr::null_mut(),
+                        &mut metadata,
+                        500,
+                    );
+                    if !metadata.is_null() {
+                        sys::rd_kafka_metadata_destroy(metadata);
+                    }
+                }
+            }
+        })
     }
 
     /// Blocking work that finds out whether `topic` can be written to.
@@ -235,6 +255,18 @@ impl<T: Send + Sync + 'static> Drop for Producer<T> {
         let client = self.client.take();
         tokio::task::spawn_blocking(move || drop(client));
     }
+}
+
+/// Fails if librdkafka will not make a producer of them. It connects to nobody.
+pub fn try_settings(settings: &Settings) -> Result<()> {
+    let mut unconnected = settings.clone();
+    unconnected.forget_brokers();
+    Producer::<()>::new(
+        &unconnected,
+        Mode::Ordered { batch_bytes: settings.batch_bytes() },
+        Arc::default(),
+    )
+    .map(drop)
 }
 
 /// What a failed delivery says about the record.

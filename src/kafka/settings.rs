@@ -111,6 +111,11 @@ impl Settings {
         )))
     }
 
+    pub fn forget_brokers(&mut self) {
+        self.values.remove("bootstrap.servers");
+        self.files.remove("bootstrap.servers");
+    }
+
     pub fn password_file(&self) -> Option<&SecretFile> {
         self.files.get("sasl.password")
     }

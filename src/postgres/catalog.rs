@@ -23,9 +23,19 @@ pub struct Names {
     /// Names as SQL would write them, and patterns.
     pub tables: Vec<String>,
     pub reads_messages: bool,
+    /// The slot and the publication are already its own.
+    pub shard: Option<crate::shard::Shard>,
 }
 
 impl Names {
+    /// For a publication's list of tables, if the table is one that `walpost init` makes.
+    pub fn as_published(&self, table: &str) -> String {
+        crate::source::with_filter(
+            table,
+            self.shard.as_ref().map(|shard| shard.default_filter()).as_deref(),
+        )
+    }
+
     /// The tables that are not given by a pattern.
     pub fn plain_tables(&self) -> Vec<String> {
         self.tables.iter().filter(|name| !crate::source::is_pattern(name)).cloned().collect()
@@ -33,10 +43,29 @@ impl Names {
 }
 
 pub async fn read(sql: &Sql, names: &Names) -> Result<Catalog> {
-    let memberships = if sql.version >= 15 { SCHEMA_MEMBERSHIPS } else { "" };
-    let query = QUERY.replace("/* schema memberships */", memberships);
-    match sql.json(&query, &[&names.publication, &names.tables, &PUBLICATION_COMMENT]).await {
-        Ok(catalog) => catalog.ok_or_else(|| Error::other("Postgres returned no catalog")),
+    let query = match sql.version {
+        15.. => QUERY
+            .replace("/* schema memberships */", SCHEMA_MEMBERSHIPS)
+            .replace("NULL /* row filter */", "pg_get_expr(r.prqual, r.prrelid)"),
+        _ if names.shard.is_some() => {
+            return Err(Error::operator(
+                "WALPOST_SHARD needs row filters, which came with Postgres 15",
+            ));
+        }
+        _ => QUERY.to_owned(),
+    };
+    match sql
+        .json::<Catalog>(&query, &[&names.publication, &names.tables, &PUBLICATION_COMMENT])
+        .await
+    {
+        Ok(None) => Err(Error::other("Postgres returned no catalog")),
+        Ok(Some(mut catalog)) => {
+            for table in &mut catalog.tables {
+                table.shard_filter =
+                    names.shard.as_ref().map(|shard| shard.filter(&table.relation)).transpose()?;
+            }
+            Ok(catalog)
+        }
         Err(error) if ["42601", "42602", "0A000", "2201B"].iter().any(|code| error.is(code)) => {
             Err(error.context("WALPOST_TABLE is not a list of tables").with_kind(Kind::Settings))
         }

@@ -86,6 +86,11 @@ impl Selection {
         Ok(self)
     }
 
+    pub fn meeting(mut self, condition: Option<String>) -> Selection {
+        self.conditions.extend(condition);
+        self
+    }
+
     /// The rows whose `column` lies above a value, if there is one.
     pub fn after(mut self, column: &str, value: Option<&str>) -> Selection {
         let column = escape_identifier(column);

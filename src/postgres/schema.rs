@@ -103,7 +103,7 @@ pub async fn has_state(sql: &Sql) -> Result<bool> {
 pub fn publishing(catalog: &Catalog, new: &[String], wanted: impl Fn(&Table) -> bool) -> String {
     let name = &catalog.publication_name;
     let absent = catalog.tables.iter().filter(|t| t.memberships.is_empty() && wanted(t));
-    let tables: Vec<String> = absent.map(|table| &table.name).chain(new).cloned().collect();
+    let tables: Vec<String> = absent.map(Table::as_published).chain(new.iter().cloned()).collect();
     match &catalog.publication {
         None => publication(name, &tables),
         _ if tables.is_empty() => String::new(),
@@ -122,9 +122,15 @@ pub fn mending(catalog: &Catalog) -> String {
         return String::new();
     };
     let alter = format!("ALTER PUBLICATION {}", escape_identifier(&catalog.publication_name));
-    let filtered = catalog.tables.iter().filter(|table| table.filtered).map(|table| &table.name);
+    let filtered = catalog.tables.iter().filter(|table| table.has_wrong_filter());
     let mut statements: String = filtered
-        .map(|table| format!("{alter} DROP TABLE {table};\n{alter} ADD TABLE {table};\n"))
+        .map(|table| {
+            format!(
+                "{alter} DROP TABLE {};\n{alter} ADD TABLE {};\n",
+                table.name,
+                table.as_published()
+            )
+        })
         .collect();
     if !publication.inserts || !publication.via_root {
         statements += &format!("{alter} SET ({PUBLICATION_OPTIONS});\n");

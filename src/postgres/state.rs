@@ -34,6 +34,19 @@ pub async fn read(sql: &Sql, slot: &str) -> Result<Option<Record>> {
     sql.json("SELECT to_json(r) FROM walpost.relay r WHERE slot = $1", &[&slot]).await
 }
 
+/// The slots that have a record.
+pub async fn slots(sql: &Sql) -> Result<Vec<String>> {
+    if !schema::has_state(sql).await? {
+        return Ok(Vec::new());
+    }
+    Ok(sql
+        .rows("SELECT slot FROM walpost.relay", &[])
+        .await?
+        .iter()
+        .map(|row| row.get(0))
+        .collect())
+}
+
 fn phase_of(source: &Source) -> &'static str {
     if source.needs_backfill() { "backfilling" } else { "streaming" }
 }

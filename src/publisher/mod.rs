@@ -113,6 +113,8 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             },
             None => Mode::Ordered { batch_bytes },
         };
+        let ordered = Producer::new(&settings.kafka, mode, wake.clone())?;
+        drop(ordered.greet());
         Ok(Publisher {
             router: Router::default(),
             hasher: RandomState::new(),
@@ -120,7 +122,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             lane_of: HashMap::new(),
             backed_up: BTreeSet::new(),
             lanes_expire: Instant::now() + TOPIC_LIFETIME,
-            ordered: Producer::new(&settings.kafka, mode, wake.clone())?,
+            ordered,
             transaction: identity.map(Transaction::new),
             batch_bytes,
             max_record_bytes: settings.kafka.max_record_bytes(),

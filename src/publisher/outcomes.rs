@@ -280,6 +280,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         } else if now - since >= self.recovery.pause {
             let mode = Mode::Ordered { batch_bytes: self.batch_bytes };
             self.ordered = Producer::new(&self.settings.kafka, mode, self.wake.clone())?;
+            drop(self.ordered.greet());
             self.lanes.iter_mut().for_each(Lane::forget_proofs);
             self.recovery.since = None;
         }

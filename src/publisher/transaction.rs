@@ -43,8 +43,7 @@ impl<T> Transaction<T> {
 impl<T: Send + Sync + 'static> Publisher<T> {
     /// Shuts out every earlier instance. It must come before the first event.
     pub async fn fence(&mut self) -> Result<()> {
-        // With no broker connected, librdkafka would look for its coordinator only after 500 ms.
-        let _ = tokio::task::spawn_blocking(self.ordered.greet()).await;
+        let _ = self.ordered.greet().await;
         match self.ordered.call(Call::Init).await? {
             Answer::Done => Ok(()),
             Answer::MustAbort(why) | Answer::Unanswered(why) => Err(Error::outage(format!(

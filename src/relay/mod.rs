@@ -76,7 +76,7 @@ fn ticks() -> tokio::time::Interval {
 /// Runs through every outage, until the goal is reached or something needs a person.
 pub async fn run(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()> {
     // Settings that only librdkafka can judge must fail before a slot is made.
-    drop(crate::publisher::Publisher::<()>::new(config.publishing()?, Default::default(), None)?);
+    crate::kafka::producer::try_settings(&config.publishing()?.kafka)?;
     let overdue = async {
         shutdown.overdue(config.drain_timeout).await;
         Err(Error::other(

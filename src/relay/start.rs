@@ -172,7 +172,10 @@ async fn lead(
     snapshot: Option<Reader>,
 ) -> Result<Hold> {
     let name = &config.names.slot;
-    let Survey { slot, record, catalog, .. } = primary.survey(config, memory).await?;
+    let Survey { slot, record, catalog, known_slots, .. } = primary.survey(config, memory).await?;
+    crate::shard::absentees(name, &known_slots)
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     let confirmed = slot.and_then(|slot| slot.confirmed_flush_lsn).ok_or_else(state::superseded)?;
     let system_id = &primary.walsender.system_id;
     match &record {

@@ -9,6 +9,7 @@ use crate::postgres::slot::{self, Slot};
 use crate::postgres::sql::Sql;
 use crate::postgres::state::{self, Phase, Record};
 use crate::postgres::{catalog, schema};
+use crate::shard;
 use crate::source::{Catalog, Table};
 
 pub struct Survey {
@@ -17,6 +18,7 @@ pub struct Survey {
     /// That of a slot. The record of polling workers shows only in `is_polled`.
     pub record: Option<Record>,
     pub is_polled: bool,
+    pub known_slots: Vec<String>,
     pub catalog: Catalog,
 }
 
@@ -25,13 +27,21 @@ impl Survey {
         // The slot first: a working relay raises the witness before the slot, so this order never
         // shows the slot ahead.
         let slot = slot::read(sql, &config.names.slot).await?;
-        let (server, record, catalog) = tokio::try_join!(
+        let (server, record, known_slots, catalog) = tokio::try_join!(
             server::read(sql),
             state::read(sql, &config.names.slot),
+            state::slots(sql),
             catalog::read(sql, &config.names)
         )?;
         let is_polled = record.as_ref().is_some_and(|record| record.source.polled);
-        Ok(Survey { server, slot, record: record.filter(|_| !is_polled), is_polled, catalog })
+        Ok(Survey {
+            server,
+            slot,
+            record: record.filter(|_| !is_polled),
+            is_polled,
+            known_slots,
+            catalog,
+        })
     }
 
     pub fn require_fit(&self, config: &Config, system_id: &str) -> Result<()> {
@@ -53,6 +63,7 @@ impl Survey {
             );
         }
         let name = &config.names.slot;
+        problems.extend(shard::require_one_split(name, &self.known_slots).err());
         if self.record.as_ref().is_some_and(|record| !record.source.marked) {
             problems.push(Error::operator(format!(
                 "the relay on slot {name} left published rows unmarked, and polling would send them \
@@ -85,6 +96,7 @@ impl Survey {
 
     pub fn log_problems(&self, config: &Config, system_id: Option<&str>) -> Vec<Error> {
         let mut problems = self.server.problems();
+        problems.extend(shard::require_one_split(&config.names.slot, &self.known_slots).err());
         problems.extend(self.require_unbroken_slot(&config.names.slot, system_id).err());
         if let Some(gap) =
             self.record.as_ref().and_then(|r| r.source.require_no_gap(&self.catalog).err())

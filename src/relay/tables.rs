@@ -67,6 +67,7 @@ pub fn selection(table: &Table, config: &Config) -> Result<Selection> {
         table.leaves.iter().map(|leaf| leaf.rows).sum(),
         &config.reading,
     )
+    .map(|rows| rows.meeting(table.shard_filter.clone()))
 }
 
 /// The rows that the tables in `source` still owe.

@@ -24,4 +24,5 @@ mod positions;
 mod records;
 mod repair;
 mod setup;
+mod shards;
 mod switching;

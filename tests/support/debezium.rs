@@ -20,7 +20,9 @@ pub struct Connect {
 
 impl Connect {
     pub fn start(kafka: &Kafka) -> Connect {
-        Connect::launch(kafka, "ConnectStandalone", "")
+        let folder = Folder::new("connect");
+        let offsets = format!("offset.storage.file.filename={}/offsets", folder.display());
+        Connect::launch(kafka, folder, "ConnectStandalone", &offsets)
     }
 
     /// That takes a distributed worker.
@@ -33,23 +35,22 @@ impl Connect {
         let topics = ["config", "offset", "status"].map(topic).concat();
         Connect::launch(
             kafka,
+            Folder::new("connect"),
             "ConnectDistributed",
             &format!("{topics}group.id=connect\nexactly.once.source.support=enabled"),
         )
     }
 
-    fn launch(kafka: &Kafka, main: &str, more: &str) -> Connect {
-        let (folder, port) = (Folder::new("connect"), free_port());
+    fn launch(kafka: &Kafka, folder: Folder, main: &str, more: &str) -> Connect {
+        let port = free_port();
         let settings = format!(
             "bootstrap.servers={}
             listeners=http://127.0.0.1:{port}
             key.converter={STRING_CONVERTER}
             value.converter={STRING_CONVERTER}
-            offset.storage.file.filename={}/offsets
             plugin.discovery=service_load
             {more}",
             kafka.bootstrap,
-            folder.display(),
         );
         let jars = format!("{}/*", process::provide(&["jars", "debezium"]).display());
         let mut command = java(JVM, &jars);
@@ -57,7 +58,12 @@ impl Connect {
         command.arg(folder.write("worker.properties", settings));
         let mut process = Process::spawn(&mut command, folder.join("connect.log"));
         wait_until("Kafka Connect to start", || {
-            assert_eq!(process.exit_code(), None, "Kafka Connect did not start");
+            assert_eq!(
+                process.exit_code(),
+                None,
+                "Kafka Connect did not start: {:.3000}",
+                process.log()
+            );
             http::request(port, "GET", "/health", "").is_some_and(|(status, _)| status == 200)
         });
         Connect { process, port, _folder: folder }
