@@ -15,7 +15,7 @@ use crate::postgres::slot::Walsender;
 use crate::postgres::sql::Sql;
 use crate::postgres::{parked, schema, server};
 use crate::publisher::{Identity, Publisher};
-use crate::relay::cleanup::Cleanup;
+use crate::relay::delivery::cleanup::Cleanup;
 use crate::relay::survey::Survey;
 use crate::relay::{ExactlyOnce, poll, tables};
 use crate::route::Router;

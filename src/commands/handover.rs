@@ -8,10 +8,10 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::postgres::reader::{Reader, Selection, Snapshot};
 use crate::postgres::sql::Sql;
-use crate::postgres::state::{self, Phase};
+use crate::postgres::state;
 use crate::postgres::{parked, schema};
 use crate::progress::Progress;
-use crate::relay::cleanup::{Cleanup, Fate};
+use crate::relay::delivery::cleanup::{Cleanup, Fate};
 use crate::relay::survey::Survey;
 use crate::relay::{self, Goal, tables};
 use crate::shutdown::Shutdown;
@@ -28,10 +28,11 @@ pub async fn adopt(config: &Config) -> Result<()> {
     };
     let is_caught_up = catch_up(config, &survey).await?;
     if let Some(reader) = reader {
-        if !is_caught_up
-            && survey.record.as_ref().is_some_and(|record| record.phase != Phase::Streaming)
-        {
-            return Err(Error::operator("the first backfill never ended. Run `walpost recover`"));
+        if !is_caught_up && (survey.record.is_some() || survey.slot.is_some()) {
+            return Err(Error::operator(
+                "the slot is gone or has a gap, so some unmarked rows may never have been sent. Run \
+                 `walpost recover` to send them all, or first mend the gap with WALPOST_SOURCE=wal",
+            ));
         }
         let rows = mark(config, &sql, &survey, reader, &unmarked).await?;
         say(format!("Took {rows} rows as published."));
@@ -60,6 +61,7 @@ async fn look(config: &Config) -> Result<(Sql, Survey, Vec<Selection>)> {
     let sql = Sql::connect(config.database()?).await?;
     let survey = Survey::take(&sql, config).await?;
     survey.catalog.require_tables()?;
+    crate::shard::require_one_split(&config.names.slot, &survey.known_slots)?;
     let unmarked = |table| {
         tables::queue(table, config).and(Ok(tables::selection(table, config)?.unpublished()))
     };

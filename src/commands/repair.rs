@@ -9,7 +9,7 @@ use crate::postgres::reader::{Reader, Snapshot};
 use crate::postgres::slot::Slot;
 use crate::postgres::state::{self, Record};
 use crate::postgres::{catalog, schema, server};
-use crate::relay::start::Primary;
+use crate::relay::wal::start::Primary;
 use crate::relay::{self, Goal, tables};
 use crate::shutdown::Shutdown;
 use crate::source::Backfill;

@@ -12,9 +12,9 @@ use crate::postgres::server;
 use crate::postgres::sql::Sql;
 use crate::postgres::stream::{Item, Stream};
 use crate::record::Record;
-use crate::relay::feed::Feed;
-use crate::relay::start::Primary;
 use crate::relay::tables;
+use crate::relay::wal::feed::Feed;
+use crate::relay::wal::start::Primary;
 use crate::route::{Event, Router};
 
 /// Ends after `count` records, or when its reader goes away.

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::postgres::catalog::Names;
 use crate::postgres::conninfo::{self, Parameters};
 use crate::postgres::{self, reader};
-use crate::relay::parking;
+use crate::relay::delivery::parking;
 use crate::secret::Secret;
 use crate::shard::{MAX_SHARDS, Shard};
 use crate::{publisher, route, source};

@@ -50,14 +50,14 @@ settings! {
     DELIVERY = "at-least-once", "Or `exactly-once`, which publishes in Kafka transactions.";
     MAX_TRANSACTION = "16MiB",
         "With exactly-once, a larger Postgres transaction becomes visible in parts. Each event counts \
-         512 bytes extra.";
+         1 KiB extra.";
     POSITION_TOPIC = "walpost.positions", "The compacted topic for exactly-once positions.";
     TRANSACTION_PREFIX = "walpost", "How transactional ids begin.";
     AFTER_PUBLISH = "", "`keep`, `mark` or `delete` a published row. `keep` unless polling, then `mark`.";
     RETENTION = "", "Purges marked rows that were published longer ago than this, such as `7d`.";
     ARCHIVE_TABLE = "", "Rows that are deleted or purged move to this table.";
     LEASE = "30s", "How long a polling worker has to publish the rows that it claims.";
-    POLL_BATCH = "5000", "The most rows in one claim.";
+    POLL_BATCH = "5000", "The most new rows in one claim.";
     POLL_INTERVAL = "100ms", "The longest wait between claims.";
     TOPIC = "outbox.event.{aggregate_type}", "The topic: a template over any columns.";
     TOPIC_REGEX = "", "If it matches all of that text, `WALPOST_TOPIC_REPLACEMENT` replaces it.";
@@ -108,7 +108,7 @@ settings! {
     PARK_MAX_EVENTS = "100000", "With this many events parked, walpost holds the slot.";
     PARK_MAX_BYTES = "1GiB", "With this much parked, walpost holds the slot.";
     MAX_IN_FLIGHT = "4MiB",
-        "How much may wait for Kafka's answer, counting 512 bytes extra for each event.";
+        "How much may wait for Kafka's answer, counting 1 KiB extra for each event.";
     DRAIN_TIMEOUT = "25s", "How long a stop may take. Past it walpost exits 1, with nothing lost.";
     HTTP_ADDR = "127.0.0.1:9464", "Serves `/metrics`, `/healthz` and `/readyz`. `off` for none.";
     LOG_FORMAT = "text", "`text` or `json`.";

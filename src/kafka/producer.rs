@@ -42,6 +42,7 @@ pub struct Producer<T: Send + Sync + 'static> {
     topics: Vec<*mut sys::rd_kafka_topic_t>,
     in_flight: usize,
     has_refused: bool,
+    has_looked_up: bool,
     credentials: AbortHandle,
     new_topics: Option<NewTopics>,
 }
@@ -95,6 +96,7 @@ impl<T: Send + Sync + 'static> Producer<T> {
             topics: Vec::new(),
             in_flight: 0,
             has_refused: false,
+            has_looked_up: false,
             credentials: tokio::spawn(refresh).abort_handle(),
             new_topics: settings.new_topics.clone(),
         })
@@ -201,37 +203,17 @@ impl<T: Send + Sync + 'static> Producer<T> {
         self.client().purge(if all { queued.inflight() } else { queued });
     }
 
-    /// Ends once a broker of the cluster proper has answered.
-    ///
-    /// librdkafka asks for its producer id when metadata arrives, or else after 500 ms. The first
-    /// metadata closes the bootstrap connection, so it takes a second request to save that wait.
-    pub fn greet(&self) -> tokio::task::JoinHandle<()> {
-        let client = self.client().clone();
-        tokio::task::spawn_blocking(move || {
-            for _ in 0..2 {
-                let mut metadata = ptr::null();
-                // SAFETY: the client is alive, and the answer is destroyed unread.
-                unsafe {
-                    sys::rd_kafka_metadata(
-                        client.client().native_ptr(),
-                        0,
-                        ptr::null_mut(),
-                        &mut metadata,
-                        500,
-                    );
-                    if !metadata.is_null() {
-                        sys::rd_kafka_metadata_destroy(metadata);
-                    }
-                }
-            }
-        })
-    }
-
     /// Blocking work that finds out whether `topic` can be written to.
-    pub fn lookup(&self, topic: &str) -> impl FnOnce() -> Lookup + Send + use<T> {
+    pub fn lookup(&mut self, topic: &str) -> impl FnOnce() -> Lookup + Send + use<T> {
         let create = self.new_topics.as_ref().map(|new| new.for_topic(topic));
         let (client, topic) = (self.client().clone(), topic.to_owned());
-        move || topics::look_up(&client, &topic, create.as_ref())
+        let is_first = !std::mem::replace(&mut self.has_looked_up, true);
+        move || match topics::look_up(&client, &topic, create.as_ref()) {
+            // librdkafka asks for its producer id when metadata arrives, or else after 500 ms. The
+            // first metadata closes the bootstrap connection, so it takes a second to save that wait.
+            Lookup::Found { .. } if is_first => topics::look_up(&client, &topic, None),
+            lookup => lookup,
+        }
     }
 
     pub(super) fn client(&self) -> &Arc<Client<T>> {

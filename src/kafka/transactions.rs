@@ -23,6 +23,8 @@ pub enum Call {
 
 pub enum Answer {
     Done,
+    /// The abort is done, and it was a denied topic that had spoiled the transaction.
+    AbortedForDenial,
     /// Nothing of the transaction will be seen. It must be aborted, and then another may begin.
     MustAbort(String),
     Unanswered(String),
@@ -37,14 +39,27 @@ pub async fn attempt<T: Send + Sync + 'static>(
         let handle = client.client().native_ptr();
         // SAFETY: the client is alive, and `answer` takes each error over.
         unsafe {
-            let outcome = answer(match call {
-                Call::Init => sys::rd_kafka_init_transactions(handle, ATTEMPT_MILLIS),
-                Call::Commit => sys::rd_kafka_commit_transaction(handle, ATTEMPT_MILLIS),
-                Call::Abort => sys::rd_kafka_abort_transaction(handle, ATTEMPT_MILLIS),
-            });
+            // In a spoiled transaction every other call fails with the cause.
+            let is_denial = call == Call::Abort && {
+                let refusal = sys::rd_kafka_begin_transaction(handle);
+                let code = Code::from(sys::rd_kafka_error_code(refusal));
+                sys::rd_kafka_error_destroy(refusal);
+                code == Code::TopicAuthorizationFailed
+            };
+            let outcome = answer(
+                call,
+                match call {
+                    Call::Init => sys::rd_kafka_init_transactions(handle, ATTEMPT_MILLIS),
+                    Call::Commit => sys::rd_kafka_commit_transaction(handle, ATTEMPT_MILLIS),
+                    Call::Abort => sys::rd_kafka_abort_transaction(handle, ATTEMPT_MILLIS),
+                },
+            );
             // The broker hears of a transaction only with its first record, so one is always open.
             match outcome {
-                Ok(Answer::Done) => answer(sys::rd_kafka_begin_transaction(handle)),
+                Ok(Answer::Done) => match answer(call, sys::rd_kafka_begin_transaction(handle))? {
+                    Answer::Done if is_denial => Ok(Answer::AbortedForDenial),
+                    begun => Ok(begun),
+                },
                 other => other,
             }
         }
@@ -54,7 +69,7 @@ pub async fn attempt<T: Send + Sync + 'static>(
 
 /// # Safety
 /// `error` is null, or librdkafka's and not used again.
-unsafe fn answer(error: *mut sys::rd_kafka_error_t) -> Result<Answer> {
+unsafe fn answer(call: Call, error: *mut sys::rd_kafka_error_t) -> Result<Answer> {
     if error.is_null() {
         return Ok(Answer::Done);
     }
@@ -72,6 +87,8 @@ unsafe fn answer(error: *mut sys::rd_kafka_error_t) -> Result<Answer> {
         parts
     };
     match code {
+        // An earlier attempt has succeeded.
+        Code::State if call == Call::Init && text.contains("InTransaction") => Ok(Answer::Done),
         Code::TransactionalIdAuthorizationFailed | Code::ClusterAuthorizationFailed => {
             Err(Error::operator(
                 "Kafka denies transactions. Allow this user to describe and write the transactional ids \

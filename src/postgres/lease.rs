@@ -114,17 +114,21 @@ impl Queue {
                 ({rows} WHERE {status} = 'NEW' ORDER BY {place}{ties} LIMIT {window})
                 UNION ALL {rows} WHERE {status} = 'LEASED' AND {until} <= now()
                 UNION ALL {rows} WHERE {status} = 'LEASED' AND {until} IS NULL
+            ), expired AS (
+                -- They go together, since only their old deadlines order those whose times are equal.
+                SELECT least(count(until), 100000) FROM waiting
             ), held AS MATERIALIZED (
                 SELECT {key} AS key FROM {table}
                 WHERE {status} = 'LEASED' AND {until} > now() AND {until} < 'infinity'
                     AND {owner} IS DISTINCT FROM {me} AND {key} IS NOT NULL
             ), free AS MATERIALIZED (
                 SELECT *, row_number() OVER () AS number
-                FROM (SELECT * FROM waiting ORDER BY place, until, tableoid, ctid LIMIT {window}) head
+                FROM (SELECT * FROM waiting ORDER BY place, until, tableoid, ctid
+                      LIMIT {window} + (TABLE expired)) head
                 WHERE {is_mine} AND (key NOT IN (TABLE held)) IS NOT FALSE
                     AND (NOT EXISTS (SELECT FROM walpost.parked WHERE slot = {slot})
                          OR EXISTS (SELECT FROM walpost.relay WHERE slot = {slot} AND epoch = {epoch}))
-                LIMIT {batch}
+                LIMIT {batch} + (TABLE expired)
             ), tried AS MATERIALIZED (
                 SELECT free.*, coalesce(free.ctid = (
                     SELECT t.ctid FROM {table} t WHERE t.ctid = free.ctid AND t.tableoid = free.tableoid

@@ -17,6 +17,9 @@ pub struct Staging {
     pub parkings: i64,
     /// Parked events after this one are staged.
     pub staged_after: Option<i64>,
+    /// Not all of them are written. If Kafka has their commit, the log has lost the rest.
+    #[serde(default)]
+    pub is_partial: bool,
 }
 
 /// `changes` is a jsonb expression.
@@ -35,14 +38,18 @@ pub async fn read(leader: &Leader) -> Result<Option<Staging>> {
 pub async fn create(leader: &Leader) -> Result<Staging> {
     let id = format!("{:016x}", uuid::Uuid::now_v7().as_u128() as u64);
     leader.write(0, &update("jsonb_build_object('id', $3::text, 'parkings', 0)"), &[&id]).await?;
-    Ok(Staging { id, parkings: 0, staged_after: None })
+    Ok(Staging { id, parkings: 0, staged_after: None, is_partial: false })
 }
 
 /// Events that are parked from now on are staged.
 pub async fn stage(leader: &Leader, parkings: i64) -> Result<()> {
-    let changes = "jsonb_build_object('parkings', $3::bigint,
+    let changes = "jsonb_build_object('parkings', $3::bigint, 'is_partial', true,
         'staged_after', (SELECT coalesce(max(seq), 0) FROM walpost.parked WHERE slot = $1))";
     leader.write(0, &update(changes), &[&parkings]).await.map(drop)
+}
+
+pub async fn complete(leader: &Leader) -> Result<()> {
+    leader.write(0, &update("jsonb_build_object('is_partial', false)"), &[]).await.map(drop)
 }
 
 /// Keeps the staged events, or removes those after `remove_after`.
@@ -50,7 +57,7 @@ pub async fn conclude(leader: &Leader, parkings: i64, remove_after: Option<i64>)
     let query = format!(
         "WITH leading_now AS ({}), gone AS (DELETE FROM walpost.parked USING leading_now WHERE slot = $1 AND seq > $4)
          SELECT FROM leading_now",
-        update("jsonb_build_object('parkings', $3::bigint, 'staged_after', NULL)"),
+        update("jsonb_build_object('parkings', $3::bigint, 'staged_after', NULL, 'is_partial', false)"),
     );
     leader.write(0, &query, &[&parkings, &remove_after]).await.map(drop)
 }

@@ -70,6 +70,14 @@ pub enum Gate {
     ParkedOnly,
 }
 
+/// Where the brokers are known to check one producer's sequence numbers.
+#[derive(Default)]
+struct Proofs {
+    partitions: HashSet<i32>,
+    /// For each key that was sent while some partition was unproven: whether it was acknowledged.
+    keys: HashMap<u64, bool>,
+}
+
 pub struct Lane<T> {
     pub topic: String,
     pub waiting: VecDeque<Box<Pending<T>>>,
@@ -79,9 +87,9 @@ pub struct Lane<T> {
     asking: bool,
     /// `None` until the topic is found.
     partitions: Option<usize>,
-    proven_partitions: HashSet<i32>,
-    /// For each key that was sent while some partition was unproven: whether it was acknowledged.
-    proven_keys: HashMap<u64, bool>,
+    proofs: Proofs,
+    /// Those of the transactional producer that is resting.
+    resting_proofs: Proofs,
     /// Writes were denied, which no lookup shows.
     denied: bool,
     refused_since: Option<Instant>,
@@ -98,8 +106,8 @@ impl<T> Lane<T> {
             in_flight: 0,
             asking: false,
             partitions: None,
-            proven_partitions: HashSet::new(),
-            proven_keys: HashMap::new(),
+            proofs: Proofs::default(),
+            resting_proofs: Proofs::default(),
             denied: false,
             refused_since: None,
             retry_at: None,
@@ -118,7 +126,7 @@ impl<T> Lane<T> {
             }
             Some(_) if next.suspect || self.denied => Step::Try,
             Some(_) if self.is_proven() => return Step::Send,
-            Some(_) => match next.path().and_then(|key| self.proven_keys.get(&key)) {
+            Some(_) => match next.path().and_then(|key| self.proofs.keys.get(&key)) {
                 Some(false) => return Step::Wait,
                 _ => return Step::Send,
             },
@@ -126,14 +134,18 @@ impl<T> Lane<T> {
         if self.in_flight == 0 { step } else { Step::Wait }
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.in_flight > 0 || self.asking
+    }
+
     fn is_proven(&self) -> bool {
-        self.partitions.is_some_and(|count| self.proven_partitions.len() >= count)
+        self.partitions.is_some_and(|count| self.proofs.partitions.len() >= count)
     }
 
     pub fn sent(&mut self, path: Option<u64>) {
         self.in_flight += 1;
         if let Some(key) = path.filter(|_| !self.is_proven()) {
-            self.proven_keys.entry(key).or_insert(false);
+            self.proofs.keys.entry(key).or_insert(false);
         }
     }
 
@@ -142,12 +154,12 @@ impl<T> Lane<T> {
         if self.is_proven() {
             return;
         }
-        self.proven_partitions.insert(partition);
-        self.proven_keys.extend(path.map(|key| (key, true)));
+        self.proofs.partitions.insert(partition);
+        self.proofs.keys.extend(path.map(|key| (key, true)));
         if self.is_proven() {
-            self.proven_keys = HashMap::new();
-        } else if self.proven_keys.len() > MAX_PROVEN_KEYS {
-            self.proven_keys.retain(|_, proven| !*proven);
+            self.proofs.keys = HashMap::new();
+        } else if self.proofs.keys.len() > MAX_PROVEN_KEYS {
+            self.proofs.keys.retain(|_, proven| !*proven);
         }
     }
 
@@ -171,8 +183,11 @@ impl<T> Lane<T> {
 
     /// For a new producer, of which no broker knows anything.
     pub fn forget_proofs(&mut self) {
-        self.proven_partitions.clear();
-        self.proven_keys.clear();
+        (self.proofs, self.resting_proofs) = Default::default();
+    }
+
+    pub fn swap_producers(&mut self) {
+        std::mem::swap(&mut self.proofs, &mut self.resting_proofs);
     }
 
     pub fn forget_topic(&mut self) {

@@ -28,7 +28,7 @@ use crate::rejection::{Cause, Queue, Reason, Rejection};
 use crate::route::{Event, Router};
 
 /// Roughly what an event in flight costs beyond its row, here and in librdkafka.
-const EVENT_OVERHEAD_BYTES: usize = 512;
+const EVENT_OVERHEAD_BYTES: usize = 1024;
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(50);
 const MAX_LOOKUPS: usize = 16;
 /// Topics are looked up again this often, since a broker forgets producers that were idle.
@@ -104,17 +104,18 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     ) -> Result<Publisher<T>> {
         let wake = Arc::new(Notify::new());
         let batch_bytes = lessons.batch_bytes.unwrap_or(settings.kafka.batch_bytes());
-        let mode = match &identity {
+        let producer = |id: Option<String>| {
             // A transaction stays open while one of its topics has its grace.
-            Some(Identity { id, .. }) => Mode::Transactional {
-                batch_bytes,
-                id,
-                timeout: settings.topic_grace + TRANSACTION_TIMEOUT,
-            },
-            None => Mode::Ordered { batch_bytes },
+            let timeout = settings.topic_grace + TRANSACTION_TIMEOUT;
+            let mode = match &id {
+                Some(id) => Mode::Transactional { batch_bytes, id, timeout },
+                None => Mode::Ordered { batch_bytes },
+            };
+            Producer::new(&settings.kafka, mode, wake.clone())
         };
-        let ordered = Producer::new(&settings.kafka, mode, wake.clone())?;
-        drop(ordered.greet());
+        let id = |suffix| identity.as_ref().map(|identity| format!("{}.{suffix}", identity.id));
+        let ordered = producer(id("a"))?;
+        let resting = id("b").map(|id| producer(Some(id))).transpose()?;
         Ok(Publisher {
             router: Router::default(),
             hasher: RandomState::new(),
@@ -123,7 +124,9 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             backed_up: BTreeSet::new(),
             lanes_expire: Instant::now() + TOPIC_LIFETIME,
             ordered,
-            transaction: identity.map(Transaction::new),
+            transaction: identity
+                .zip(resting)
+                .map(|(identity, resting)| Transaction::new(identity, resting)),
             batch_bytes,
             max_record_bytes: settings.kafka.max_record_bytes(),
             recovery: Recovery::default(),
@@ -164,7 +167,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     fn may_send(&self) -> bool {
         !self.recovery.is_active()
             && !self.ordered.has_refused()
-            && self.transaction.as_ref().is_none_or(|t| !t.call.is_running())
+            && self.transaction.as_ref().is_none_or(|t| !t.call.is_running() && t.trial.is_none())
     }
 
     pub fn next_verdict(&mut self) -> Option<Verdict<T>> {
@@ -329,7 +332,12 @@ impl<T: Send + Sync + 'static> Publisher<T> {
                     self.ordered.send(self.router.route(&next.event.clone()), next);
                 }
                 // Outside the transaction, a trial that succeeds would be seen twice.
-                Step::Try if may_send && self.transaction.is_some() => {
+                Step::Try
+                    if may_send && self.transaction.is_some() && self.ordered.in_flight() == 0 =>
+                {
+                    self.transaction
+                        .iter_mut()
+                        .for_each(|transaction| transaction.trial = Some(index));
                     lane.ask();
                     next.is_on_trial = true;
                     self.ordered.send(self.router.route(&next.event.clone()), next);

@@ -127,6 +127,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         if news.fatal {
             self.recovery.begin();
         }
+        self.watch_transaction(!news.outcomes.is_empty(), now);
         let shrunk = self.shrink_batches(&news.outcomes);
         if shrunk && self.transaction.is_some() {
             // That takes a new producer, which only a new session may fence with.
@@ -143,6 +144,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             self.take_trial(pending, outcome, now);
             if outcome.is_err() {
                 self.recovery.begin();
+            }
+            // The abort shows whether a recall was this topic's doing.
+            if outcome.map_err(Failure::from) != Err(Failure::Blameless) {
+                self.transaction.iter_mut().for_each(|transaction| transaction.trial = None);
             }
         }
         self.conclude_commit();
@@ -214,9 +219,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         lane.put_back(pending);
         self.backed_up.insert(index);
         if failure == Failure::TopicDenied {
-            lane.deny();
-            let why = topics::denied(&lane.topic);
-            self.take_refusal(index, why, now);
+            self.take_denial(index, now);
         } else if failure == Failure::Blameless && self.transaction.is_some() {
             lane.recalled();
         } else {
@@ -232,6 +235,11 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             Lookup::Refused(why) => self.take_refusal(index, why, Instant::now()),
             Lookup::Unanswered => self.lanes[index].unanswered(Instant::now()),
         }
+    }
+
+    pub(super) fn take_denial(&mut self, index: usize, now: Instant) {
+        self.lanes[index].deny();
+        self.take_refusal(index, topics::denied(&self.lanes[index].topic), now);
     }
 
     fn take_refusal(&mut self, index: usize, why: String, now: Instant) {
@@ -280,7 +288,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         } else if now - since >= self.recovery.pause {
             let mode = Mode::Ordered { batch_bytes: self.batch_bytes };
             self.ordered = Producer::new(&self.settings.kafka, mode, self.wake.clone())?;
-            drop(self.ordered.greet());
+            self.backed_up.iter().for_each(|&index| self.lanes[index].forget_topic());
             self.lanes.iter_mut().for_each(Lane::forget_proofs);
             self.recovery.since = None;
         }

@@ -2,55 +2,83 @@
 //!
 //! One rejected record spoils a whole Kafka transaction. It is then aborted, and the events that had
 //! been acknowledged in it go back to their lanes.
+//!
+//! Two producers take turns. A broker finishes a commit after it has answered, and librdkafka waits a
+//! fixed 20 ms if it meets that with the next transaction. Order holds, since one sends only once the
+//! other has committed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Publisher;
-use super::lane::Pending;
+use super::lane::{Lane, Pending};
 use crate::error::{Error, Result};
+use crate::kafka::producer::Producer;
 use crate::kafka::transactions::{Answer, Call};
 use crate::task::Task;
 
 /// Where the transactions' positions go.
 #[derive(Clone)]
 pub struct Identity {
-    /// The transactional id, and the position's key.
+    /// The position's key, and how the transactional ids begin.
     pub id: String,
     pub topic: String,
 }
 
-pub struct Transaction<T> {
+pub struct Transaction<T: Send + Sync + 'static> {
+    pub resting: Producer<Pending<T>>,
     pub identity: Identity,
     pub acknowledged: Vec<Pending<T>>,
     pub call: Task<(Call, Result<Answer>)>,
     /// Whether the last commit took effect, until that is asked.
     outcome: Option<bool>,
+    /// The broker has answered so, and the publisher has not acted on it yet.
+    is_committed: bool,
     is_aborted: bool,
+    /// The lane whose trial is out, or was recalled. Nothing else is sent beside a trial, because a
+    /// broker that denies a topic fails the whole transaction, and librdkafka does not say which.
+    pub trial: Option<usize>,
+    last_progress: Instant,
 }
 
-impl<T> Transaction<T> {
-    pub fn new(identity: Identity) -> Transaction<T> {
+impl<T: Send + Sync + 'static> Transaction<T> {
+    pub fn new(identity: Identity, resting: Producer<Pending<T>>) -> Transaction<T> {
         Transaction {
+            resting,
             identity,
             acknowledged: Vec::new(),
             call: Task::default(),
             outcome: None,
+            is_committed: false,
             is_aborted: false,
+            trial: None,
+            last_progress: Instant::now(),
         }
     }
 }
 
 impl<T: Send + Sync + 'static> Publisher<T> {
+    /// Spares [`Publisher::fence`] a wait. It would have a broker create the position topic.
+    pub async fn greet(&mut self) {
+        let Some(Transaction { resting, identity, .. }) = &mut self.transaction else { return };
+        let lookups = [&mut self.ordered, resting]
+            .map(|producer| tokio::task::spawn_blocking(producer.lookup(&identity.topic)));
+        for lookup in lookups {
+            let _ = lookup.await;
+        }
+    }
+
     /// Shuts out every earlier instance. It must come before the first event.
     pub async fn fence(&mut self) -> Result<()> {
-        let _ = self.ordered.greet().await;
-        match self.ordered.call(Call::Init).await? {
-            Answer::Done => Ok(()),
+        let Some(transaction) = &self.transaction else { return Ok(()) };
+        let init = async |producer: &Producer<Pending<T>>| match producer.call(Call::Init).await? {
+            Answer::Done | Answer::AbortedForDenial => Ok(()),
             Answer::MustAbort(why) | Answer::Unanswered(why) => Err(Error::outage(format!(
-                "Kafka does not begin transactions yet ({why}). With fewer than three brokers, lower their \
-                 transaction.state.log.replication.factor and transaction.state.log.min.isr"
+                "Kafka does not begin transactions yet ({why}). With fewer than three brokers, \
+                     lower their transaction.state.log.replication.factor and transaction.state.log.min.isr"
             ))),
-        }
+        };
+        let (first, second) = tokio::join!(init(&self.ordered), init(&transaction.resting));
+        first.and(second)
     }
 
     /// Every event has left for the broker, or is rejected.
@@ -112,8 +140,15 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     pub(super) fn take_answer(&mut self, call: Call, answer: Answer) {
         let Some(transaction) = &mut self.transaction else { return };
         match (call, answer) {
-            (Call::Commit, Answer::Done) => transaction.outcome = Some(true),
-            (_, Answer::Done) => transaction.is_aborted = true,
+            (Call::Commit, Answer::Done) => transaction.is_committed = true,
+            (_, Answer::Done) => (transaction.is_aborted, transaction.trial) = (true, None),
+            (_, Answer::AbortedForDenial) => {
+                transaction.is_aborted = true;
+                match transaction.trial.take() {
+                    Some(index) => self.take_denial(index, Instant::now()),
+                    None => self.backed_up.iter().for_each(|&index| self.lanes[index].deny()),
+                }
+            }
             (Call::Commit, Answer::MustAbort(why)) => {
                 transaction.outcome = Some(false);
                 self.health.note(why);
@@ -128,12 +163,31 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     /// Call it after the delivery reports are read, which all come before the commit's answer.
     pub(super) fn conclude_commit(&mut self) {
-        let Some(transaction) = self.transaction.as_mut().filter(|t| t.outcome == Some(true))
-        else {
+        let Some(transaction) = self.transaction.as_mut().filter(|t| t.is_committed) else {
             return;
         };
+        (transaction.is_committed, transaction.outcome) = (false, Some(true));
+        std::mem::swap(&mut self.ordered, &mut transaction.resting);
+        self.lanes.iter_mut().for_each(Lane::swap_producers);
+        // What it has heard while resting would not wake anyone again.
+        self.wake.notify_one();
         for pending in std::mem::take(&mut transaction.acknowledged) {
             self.pronounce_acknowledged(pending);
+        }
+    }
+
+    /// librdkafka retries a deleted topic's partitions until fresh metadata shows that it is gone.
+    pub(super) fn watch_transaction(&mut self, has_outcomes: bool, now: Instant) {
+        let Some(transaction) = &mut self.transaction else { return };
+        let is_waiting = !has_outcomes && self.ordered.in_flight() > 0;
+        if is_waiting && now - transaction.last_progress < Duration::from_secs(3) {
+            return;
+        }
+        transaction.last_progress = now;
+        if is_waiting {
+            for lane in self.lanes.iter().filter(|lane| lane.is_busy()).take(super::MAX_LOOKUPS) {
+                drop(tokio::task::spawn_blocking(self.ordered.lookup(&lane.topic)));
+            }
         }
     }
 

@@ -1,25 +1,15 @@
 //! The relay: the only place where Postgres and Kafka meet.
 
-mod backfill;
-pub mod cleanup;
-mod delivery;
-mod engine;
-pub mod feed;
+pub mod delivery;
 mod gauges;
-mod inspection;
-pub mod parking;
 pub mod poll;
-mod purge;
-mod retries;
-pub mod start;
 pub mod survey;
 pub mod tables;
-mod witness;
+pub mod wal;
 
 use std::time::Duration;
 
 pub use self::delivery::ExactlyOnce;
-use self::engine::Engine;
 use crate::backoff::{Backoff, Throttle};
 use crate::config::Config;
 use crate::error::{Error, Kind, Result};
@@ -104,7 +94,7 @@ async fn persist(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()>
     loop {
         let outcome = match config.polling.filter(|_| goal == Goal::Relay) {
             Some(settings) => poll::work(config, settings, shutdown, &mut memory).await,
-            None => session(config, goal, shutdown, &mut memory).await,
+            None => wal::session(config, goal, shutdown, &mut memory).await,
         };
         let Err(error) = outcome else { return Ok(()) };
         let passing =
@@ -119,36 +109,4 @@ async fn persist(config: &Config, goal: Goal, shutdown: &Shutdown) -> Result<()>
             return Ok(());
         }
     }
-}
-
-/// One spell of holding the slot. Any error ends it whole, and the next begins at the slot.
-async fn session(
-    config: &Config,
-    goal: Goal,
-    shutdown: &Shutdown,
-    memory: &mut Memory,
-) -> Result<()> {
-    let taken = shutdown.unless_requested(start::take_slot(config, goal, memory)).await;
-    let Some(mut hold) = taken.transpose()?.flatten() else { return Ok(()) };
-    METRICS.set_role(Role::Leader);
-    let (database, snapshot) = (hold.database.clone(), hold.snapshot.take());
-    let owed = tables::backfills(&hold.source, &hold.catalog, config)?;
-    let engine = shutdown.unless_requested(Engine::new(config, shutdown, memory, hold)).await;
-    let Some(mut engine) = engine.transpose()? else { return Ok(()) };
-    if !owed.is_empty() {
-        backfill::earlier_rows(&mut engine, &database, &owed, snapshot).await?;
-    }
-    if goal == Goal::CatchUp {
-        engine.catch_up().await?;
-    }
-    if goal == Goal::Relay {
-        tracing::info!("streaming from slot {} on {}", config.names.slot, database.hosts[0]);
-        while !shutdown.is_requested() {
-            engine.follow(|engine| engine.unseen.is_some()).await?;
-            if let Some(unseen) = engine.unseen.clone() {
-                backfill::unseen_rows(&mut engine, config, &database, unseen).await?;
-            }
-        }
-    }
-    engine.drain().await
 }

@@ -91,7 +91,7 @@ fn a_transaction_is_seen_whole_up_to_the_limit_and_a_larger_one_resumes_exactly(
     let stack = Stack::bare(Postgres::start(), kafka::SHARED.clone());
     stack.kafka.create_topic(&stack.topic, 1, &[]);
     stack.postgres.run(include_str!("../../sql/outbox.sql"));
-    let walpost = stack.walpost.with("DELIVERY", "exactly-once").with("MAX_TRANSACTION", "256KiB");
+    let walpost = stack.walpost.with("DELIVERY", "exactly-once").with("MAX_TRANSACTION", "512KiB");
     walpost.start().stop();
     (0..20).for_each(|_| drop(stack.insert(300)));
     let mut relay = walpost.start();
@@ -179,6 +179,13 @@ fn after_a_restore_nothing_is_skipped() {
 
 #[test]
 fn a_parked_event_that_a_failover_took_back_is_not_skipped() {
+    // It took back all of the parking, or all but its beginning.
+    [r#"{"parkings": 0}"#, r#"{"staged_after": 0, "is_partial": true}"#]
+        .into_iter()
+        .for_each(take_back_parking);
+}
+
+fn take_back_parking(state: &str) {
     let stack = stack();
     stack.kafka.configure_topic(&stack.topic, "max.message.bytes", "50000");
     let mut relay = stack.walpost.start();
@@ -188,7 +195,9 @@ fn a_parked_event_that_a_failover_took_back_is_not_skipped() {
     stack.wait_for_parked(1);
     relay.stop();
     rewind_slot(&stack);
-    stack.postgres.run("DELETE FROM walpost.parked; UPDATE walpost.relay SET source = jsonb_set(source, '{once,parkings}', '0')");
+    stack.postgres.run(&format!(
+        "DELETE FROM walpost.parked; UPDATE walpost.relay SET source = jsonb_set(source, '{{once}}', source -> 'once' || '{state}')"
+    ));
 
     stack.kafka.configure_topic(&stack.topic, "max.message.bytes", "1000000");
     let mut relay = stack.walpost.start();
@@ -252,6 +261,34 @@ fn a_missing_topic_is_parked_under_load_and_released_once() {
     drop(writers);
     stack.postgres.wait_for_confirmation(&stack.insert(1));
     assert_eq!(stack.verify(), 0);
+
+    stack.kafka.delete_topic(&stack.topic);
+    stack.postgres.run("TRUNCATE outbox_event");
+    stack.insert(20);
+    stack.wait_for_parked(20);
+    stack.kafka.create_topic(&stack.topic, 3, &[]);
+    stack.wait_for_parked(0);
+    assert_eq!(stack.verify(), 0);
+}
+
+#[test]
+fn the_events_of_a_table_that_newly_matches_are_not_skipped() {
+    let stack = stack();
+    stack.postgres.run("CREATE PUBLICATION walpost FOR ALL TABLES WITH (publish = 'insert')");
+    let mut relay = stack.walpost.with("TABLE", "~public.outbox_.*").start();
+    // Keeps the relay from noticing the table before it has committed a later position.
+    let blocker = block(&stack, "UPDATE ON walpost.relay", "true");
+    stack.insert(1);
+    wait_for_block(&stack);
+    stack.postgres.run(&format!(
+        "CREATE TABLE outbox_new (LIKE outbox_event INCLUDING ALL); {} CREATE TABLE kept AS TABLE outbox_new; DELETE FROM outbox_new",
+        stack.insert_sql("outbox_new", 10)
+    ));
+    stack.insert(1);
+    stack.tally("outbox_event").assert_sound();
+    drop(blocker);
+    relay.wait_for_log("a table that is new");
+    assert_eq!(stack.tally("kept").lost, 0);
 }
 
 #[test]

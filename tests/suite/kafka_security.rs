@@ -197,4 +197,19 @@ fn events_of_a_denied_topic_are_parked() {
     walpost.fails(&[], 3, &["walpost.positions", "read and write"]);
     stack.kafka.allow("relay", "WRITE", "walpost.positions");
     works(&stack, &walpost);
+
+    let (kind, topic) = (format!("{}x", stack.kind), format!("{}x", stack.topic));
+    stack.kafka.create_topic(&topic, 1, &[]);
+    stack.kafka.allow("relay", "DESCRIBE", &topic);
+    let _relay = walpost.start();
+    let insert = stack.insert_sql("outbox_event", 10);
+    stack.postgres.run(&(insert.replace(&stack.kind, &kind) + &insert));
+    stack.wait_for_parked(10);
+    stack.kafka.allow("relay", "WRITE", &topic);
+    stack.wait_for_parked(0);
+    assert_eq!(stack.kafka.records(&topic, 10).len(), 10);
+    assert_eq!(
+        stack.tally(&format!("outbox_event WHERE aggregate_type <> '{kind}'")).assert_sound(),
+        0
+    );
 }

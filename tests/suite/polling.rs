@@ -212,6 +212,43 @@ fn the_plain_table_works_through_pgbouncer_with_every_command() {
 }
 
 #[test]
+fn expired_rows_with_equal_times_are_leased_again_together() {
+    let mut stack = stack();
+    stack.walpost =
+        stack.walpost.with("COLUMN_SEQUENCE", "-").with("POLL_BATCH", "10").with("LEASE", "1m");
+    stack.insert(100);
+    stack.postgres.run(
+        "UPDATE outbox_event SET status = 'LEASED', lease_owner = 'dead', occurred_at = '2027-01-01',
+             lease_until = '2000-01-01'::timestamptz + seq * interval '1 microsecond'",
+    );
+    // A worker that dies after its first claim.
+    let mut relay = stack
+        .walpost
+        .with("KAFKA_BOOTSTRAP_SERVERS", format!("127.0.0.1:{}", free_port()))
+        .with("MAX_IN_FLIGHT", "1")
+        .start();
+    stack.postgres.wait_until("bool_or(lease_owner <> 'dead') FROM outbox_event");
+    relay.kill();
+    stack.postgres.run("UPDATE outbox_event SET lease_until = lease_until - interval '1 min' WHERE lease_owner <> 'dead'");
+    let _relay = stack.walpost.start();
+    assert_eq!(stack.verify(), 0);
+}
+
+#[test]
+fn a_missing_topic_is_parked_though_its_grace_outlasts_the_lease() {
+    let mut stack = stack();
+    stack.kind += "x";
+    let walpost = stack
+        .walpost
+        .with("KAFKA_ALLOW_AUTO_CREATE_TOPICS", "false")
+        .with("LEASE", "1s")
+        .with("TOPIC_GRACE", "4s");
+    let _workers = [walpost.start(), walpost.start()];
+    stack.insert(20);
+    stack.wait_for_parked(20);
+}
+
+#[test]
 fn a_notification_wakes_a_sleeping_worker() {
     let stack = stack();
     stack.postgres.run(include_str!("../../sql/notify.sql"));
@@ -272,7 +309,7 @@ fn bad_events_are_parked_and_released_in_order_whichever_worker_meets_them() {
 fn a_worker_that_cannot_reach_kafka_leaves_its_keys_to_the_others() {
     let stack = stack();
     let lost = stack.walpost.with("KAFKA_BOOTSTRAP_SERVERS", format!("127.0.0.1:{}", free_port()));
-    let _lost = lost.start();
+    let _lost = lost.with("TOPIC_GRACE", "0s").start();
     stack.insert(100);
     wait_until("the stall", || stack.walpost.succeeds(&["status"]).contains("(stalled)"));
     let _relay = stack.walpost.start();

@@ -83,3 +83,30 @@ fn polling_can_begin_without_the_rows_that_are_there() {
     stack.wait_for_marks();
     assert_eq!(stack.tally("outbox_event WHERE seq > 10").assert_sound(), 0);
 }
+
+#[test]
+fn rows_that_the_log_never_gave_are_not_taken_as_published() {
+    let stack = Stack::without_table();
+    stack.postgres.run(&include_str!("../../sql/outbox.sql").replace("outbox_event", "part"));
+    stack.postgres.run(
+        "ALTER TABLE part ALTER seq DROP IDENTITY, ADD COLUMN n serial;
+         CREATE TABLE outbox_event (LIKE part INCLUDING ALL) PARTITION BY HASH (id); ALTER TABLE part ALTER seq SET DEFAULT nextval('part_n_seq')",
+    );
+    stack.walpost.start().stop();
+    stack.postgres.run(&stack.insert_sql("part", 10));
+    stack.postgres.run(
+        "ALTER TABLE outbox_event ATTACH PARTITION part FOR VALUES WITH (MODULUS 1, REMAINDER 0)",
+    );
+    let poll = stack.walpost.with("SOURCE", "poll");
+    poll.succeeds(&["adopt"]);
+    assert_eq!(stack.verify(), 0);
+
+    stack.walpost.start().stop();
+    stack.postgres.run(&stack.insert_sql("part", 10));
+    stack.postgres.wait_for_free_slot();
+    stack.postgres.run("SELECT pg_drop_replication_slot('walpost')");
+    poll.fails(&["adopt"], 3, &["may never have been sent", "walpost recover"]);
+    poll.succeeds(&["recover"]);
+    let _worker = poll.start();
+    stack.verify();
+}

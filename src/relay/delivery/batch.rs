@@ -29,10 +29,20 @@ pub enum Phase {
     Concluding,
 }
 
+/// How far the database has the batch's rejected events.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Staging {
+    None,
+    Partial,
+    Whole,
+}
+
 pub struct Batch {
     pub phase: Phase,
     pub position: Position,
-    pub is_staged: bool,
+    pub staging: Staging,
+    /// The position's releases are of this batch, not an earlier one.
+    pub has_releases: bool,
     limit: usize,
     /// `None` while it is empty.
     opened: Option<Instant>,
@@ -49,7 +59,8 @@ impl Batch {
         Batch {
             phase: Phase::Open,
             position,
-            is_staged: false,
+            staging: Staging::None,
+            has_releases: false,
             limit: settings.max_transaction_bytes,
             opened: None,
             bytes: 0,
@@ -112,7 +123,8 @@ impl Batch {
     }
 
     pub fn reopen(&mut self) {
-        (self.phase, self.is_staged, self.is_wanted) = (Phase::Open, false, false);
+        (self.phase, self.staging) = (Phase::Open, Staging::None);
+        (self.has_releases, self.is_wanted) = (false, false);
         (self.opened, self.bytes, self.unfinished_bytes) = (None, 0, 0);
     }
 }

@@ -1,11 +1,11 @@
 //! Takes a sealed batch through staging and its commit.
 
 use super::Delivery;
-use super::batch::Phase;
+use super::batch::{Phase, Staging};
+use super::cleanup::Fate;
+use super::parking::{Done, Origin};
 use crate::error::{Error, Result};
 use crate::postgres::staging;
-use crate::relay::cleanup::Fate;
-use crate::relay::parking::{Done, Origin};
 
 impl Delivery {
     /// Does what the batch is ready for. Call it after anything that may have changed that.
@@ -14,14 +14,19 @@ impl Delivery {
         let leader = self.leader.clone();
         match self.publisher.take_commit() {
             // One that was acknowledged might be rejected next time, and be parked out of order.
-            Some(false) if batch.is_staged => {
+            Some(false) if batch.staging != Staging::None => {
                 return Err(Error::outage(format!(
                     "Kafka did not commit: {}",
                     self.publisher.trouble()
                 )));
             }
-            Some(false) => batch.phase = Phase::Sealed,
-            Some(true) if batch.is_staged => batch.phase = Phase::Concluding,
+            Some(false) => {
+                batch.phase = Phase::Sealed;
+                if std::mem::take(&mut batch.has_releases) {
+                    batch.position.released.clear();
+                }
+            }
+            Some(true) if batch.staging != Staging::None => batch.phase = Phase::Concluding,
             Some(true) => batch.reopen(),
             None => {}
         }
@@ -39,7 +44,7 @@ impl Delivery {
             Phase::Sealed if self.parking.holds_events() => {
                 if self.publisher.all_acknowledged().is_none() {
                     // An earlier event may yet be rejected.
-                } else if std::mem::replace(&mut batch.is_staged, true) {
+                } else if std::mem::replace(&mut batch.staging, Staging::Partial) != Staging::None {
                     self.chore.start(self.parking.write_in_order(&leader));
                 } else {
                     batch.position.parkings += 1;
@@ -47,6 +52,11 @@ impl Delivery {
                         staging::stage(&leader, parkings + 1).await.map(|()| Done::Staging)
                     });
                 }
+            }
+            Phase::Sealed if batch.staging == Staging::Partial => {
+                batch.staging = Staging::Whole;
+                self.chore
+                    .start(async move { staging::complete(&leader).await.map(|()| Done::Staging) });
             }
             Phase::Sealed => {
                 if self.parking.has_page_out() {
@@ -56,6 +66,7 @@ impl Delivery {
                         .filter(|pending| matches!(pending.ticket, Origin::Parked(_)))
                         .peekable();
                     if released.peek().is_some() {
+                        batch.has_releases = true;
                         batch.position.released =
                             released.map(|pending| hex::encode(pending.event.digest())).collect();
                     }

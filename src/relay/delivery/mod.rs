@@ -2,9 +2,13 @@
 //! knows how far that has got. Both sources feed it.
 
 mod batch;
+pub mod cleanup;
 mod commit;
+pub mod parking;
+mod purge;
 mod replay;
 mod resume;
+mod retries;
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -12,12 +16,12 @@ use std::sync::Arc;
 
 pub use self::batch::Settings as ExactlyOnce;
 use self::batch::{Batch, Phase};
+use self::cleanup::{Cleanup, Fate};
+use self::parking::{Origin, Parking, Receipt};
 use self::replay::Replay;
 pub use self::resume::Holder;
 use self::resume::Resumed;
 use super::Memory;
-use super::cleanup::{Cleanup, Fate};
-use super::parking::{self, Origin, Parking, Receipt};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::error::{Error, Result};

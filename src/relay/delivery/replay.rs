@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
+use super::cleanup::Target;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::position::{Finding, Progress, Skipping};
 use crate::protocol::pgoutput::Transaction;
-use crate::relay::cleanup::Target;
 use crate::route::Event;
 
 pub struct Replay {

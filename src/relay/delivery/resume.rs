@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::batch::Settings;
+use super::parking::Origin;
 use crate::config::Config;
 use crate::error::{Error, Kind, Result};
 use crate::kafka::inspect::Cluster;
@@ -18,7 +19,6 @@ use crate::postgres::state::{self, Leader};
 use crate::postgres::{server, slot};
 use crate::publisher::{Identity, Publisher};
 use crate::relay::Memory;
-use crate::relay::parking::Origin;
 
 const RETRY: Duration = Duration::from_millis(200);
 
@@ -30,6 +30,7 @@ pub struct Holder {
     pub timeline: u32,
     /// Where the slot was last confirmed, even if a crash has moved it back.
     pub witness: crate::lsn::Lsn,
+    pub has_new_tables: bool,
 }
 
 pub struct Resumed {
@@ -73,33 +74,37 @@ pub async fn exactly_once(
 
     let slot = require_lead(leader, holder).await?.confirmed_flush_lsn.unwrap_or_default();
     let mut position = stored.unwrap_or_default();
-    let is_committed = position.parkings == staging.parkings;
+    let is_committed = position.parkings == staging.parkings && !staging.is_partial;
     let is_undone = position.parkings + 1 == staging.parkings && staging.staged_after.is_some();
-    let mut skipping = position.last.clone().and_then(|last| Skipping::towards(last, slot));
     let flushed = server::read(&leader.sql).await?.flushed;
-    let is_lost = |skipping: &mut Skipping| {
-        flushed < skipping.goal.transaction.commit
-            || memory.doubted.as_ref() == Some(&skipping.goal)
-            || !(is_committed || is_undone)
-    };
-    if let Some(Skipping { goal, .. }) = skipping.take_if(is_lost) {
-        tracing::warn!(
-            "the position in Kafka ({} on timeline {}) is not on this server's history (timeline {}), as \
-             after a failover or a restore. What the slot holds is sent again, so there may be duplicates",
-            goal.transaction.commit,
-            position.timeline,
-            holder.timeline,
-        );
+    let doubt = position.last.as_ref().and_then(|last| {
+        if flushed < last.transaction.commit || memory.doubted.as_ref() == Some(last) {
+            Some(format!(
+                "the position in Kafka ({} on timeline {}) is not on this server's history (timeline {}), \
+                 as after a failover or a restore",
+                last.transaction.commit, position.timeline, holder.timeline,
+            ))
+        } else if !(is_committed || is_undone) {
+            Some("the database and the position in Kafka disagree on parked events".to_owned())
+        } else {
+            holder.has_new_tables.then(|| "the position in Kafka passed over a table that is new".to_owned())
+        }
+    });
+    let mut skipping = position.last.clone().and_then(|last| Skipping::towards(last, slot));
+    if let Some(doubt) = doubt {
+        position.last = None;
+        if skipping.take().is_some() {
+            tracing::warn!(
+                "{doubt}. What the slot holds is sent again, so there may be duplicates"
+            );
+        }
     }
-    if !(is_committed || is_undone) {
+    if !is_undone {
         position.parkings = staging.parkings;
     }
+    (position.version, position.timeline) = (position::VERSION, holder.timeline);
+    position.system_id.clone_from(&holder.system_id);
     // Before the database changes, so that a crash in between cannot make a doubted position look sound.
-    position.last = position.last.filter(|last| {
-        (is_committed || is_undone) && (skipping.is_some() || slot > last.transaction.commit)
-    });
-    (position.version, position.system_id, position.timeline) =
-        (position::VERSION, holder.system_id.clone(), holder.timeline);
     store(&mut publisher, &position, &settings.topic).await?;
     if staging.staged_after.is_some() {
         staging::conclude(
@@ -131,6 +136,7 @@ async fn fence(
             let provided = tokio::task::spawn_blocking(move || positions::provide(&asked, &topic));
             provided.await.map_err(|error| Error::other(error.to_string()))??;
             if !is_fenced {
+                publisher.greet().await;
                 publisher.fence().await?;
                 is_fenced = true;
             }

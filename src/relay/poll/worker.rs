@@ -20,8 +20,8 @@ use crate::postgres::lease::{Claimant, Queue, Settings};
 use crate::postgres::link::Link;
 use crate::postgres::sql::Sql;
 use crate::postgres::state::{self, Activity, Leader};
-use crate::relay::cleanup::Cleanup;
 use crate::relay::delivery::Delivery;
+use crate::relay::delivery::cleanup::Cleanup;
 use crate::relay::gauges::Gauges;
 use crate::relay::{self, Memory};
 use crate::shutdown::Shutdown;
@@ -163,21 +163,24 @@ impl<'a> Worker<'a> {
 
         let unread = self.claims.as_ref().filter(|claims| claims.is_busy()).map(Claims::claimed_at);
         let oldest = self.delivery.oldest_time().or(unread);
-        let patience = self.settings.lease.as_micros() as i64 / 2;
-        let is_stalled = oldest.is_some_and(|time| metrics::now() - time > patience);
+        let grace = self.config.publishing()?.topic_grace;
+        let waited =
+            Duration::from_micros(oldest.map_or(0, |time| (metrics::now() - time).max(0)) as u64);
+        let is_stalled = waited > self.settings.lease / 2;
         if self.delivery.parking.is_stuck() && !self.leader.leads() {
-            let grace = self.config.publishing()?.topic_grace;
             memory.worker.rests_until = Some(Instant::now() + 3 * grace + 10 * ROUND);
             (self.claims, self.is_ending) = (None, true);
         } else if is_stalled || self.delivery.halt().is_some() {
             (self.claims, self.is_ending) = (None, true);
         }
         let rests = memory.worker.rests_until > Some(Instant::now()) && !self.leader.leads();
-        self.state = match is_stalled && !self.delivery.publisher.is_idle() {
-            true => State::Stalled,
-            _ if rests || self.is_ending => State::Resting,
-            _ => State::Working,
-        };
+        // The keeper stays the keeper while it waits out a topic's grace.
+        self.state =
+            match is_stalled && waited > grace + 3 * ROUND && !self.delivery.publisher.is_idle() {
+                true => State::Stalled,
+                _ if rests || self.is_ending => State::Resting,
+                _ => State::Working,
+            };
         if Instant::now() >= self.round_due && !self.round.is_running() {
             self.start_round();
         }

@@ -45,7 +45,7 @@ impl Inspection {
             server::read(sql),
             slot::read(sql, &self.names.slot),
         )?;
-        slot.iter().for_each(super::gauges::show_slot);
+        slot.iter().for_each(crate::relay::gauges::show_slot);
         server.require_safe()?;
         if let Some(table) = catalog.tables.iter().find(|table| !self.source.knows(table)) {
             self.source.require_no_gap(&catalog)?;

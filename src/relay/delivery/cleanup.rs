@@ -9,13 +9,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::purge::Purge;
-use super::tables;
 use crate::backoff::Throttle;
 use crate::config::Config;
 use crate::error::{Error, Kind, Result};
 use crate::postgres::cleanup::Outbox;
 use crate::postgres::link::{self, Link};
 use crate::postgres::settings::Settings;
+use crate::relay::tables;
 use crate::route::Event;
 use crate::row::Row;
 use crate::source::Catalog;

@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use super::cleanup::Cleanup;
-use super::delivery::Holder;
 use super::feed::Feed;
-use super::survey::{self, Survey};
-use super::{Goal, Memory, gauges, tables};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::metrics::{METRICS, Role};
@@ -17,6 +13,10 @@ use crate::postgres::sql::Sql;
 use crate::postgres::state::{self, Leader, Phase, Record};
 use crate::postgres::stream::Stream;
 use crate::postgres::{catalog, schema, server};
+use crate::relay::delivery::Holder;
+use crate::relay::delivery::cleanup::Cleanup;
+use crate::relay::survey::{self, Survey};
+use crate::relay::{Goal, Memory, gauges, tables};
 use crate::source::{Backfill, Catalog, Source, Table};
 
 const STANDBY_POLL: Duration = Duration::from_millis(250);
@@ -214,6 +214,7 @@ async fn lead(
             system_id: walsender.system_id.clone(),
             timeline: walsender.timeline,
             witness: record.witness,
+            has_new_tables: source.needs_backfill(),
         },
         database: walsender.settings.clone(),
         stream: Stream::new(walsender),

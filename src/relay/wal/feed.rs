@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::tables;
 use crate::config::Config;
 use crate::error::{Kind, Result};
 use crate::protocol::Malformed;
 use crate::protocol::pgoutput::{LogicalMessage, Tuple};
+use crate::relay::tables;
 use crate::route::message::Messages;
 use crate::route::{self, Event, Plan};
 use crate::row::Relation;

@@ -8,11 +8,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Interval};
 
-use super::Memory;
-use super::cleanup::Cleanup;
-use super::delivery::Delivery;
 use super::feed::Feed;
-use super::gauges::Gauges;
 use super::inspection::{Findings, Inspection};
 use super::start::Hold;
 use super::witness::Witness;
@@ -23,6 +19,10 @@ use crate::postgres::catalog;
 use crate::postgres::state::Leader;
 use crate::postgres::stream::{Item, Stream};
 use crate::protocol::replication;
+use crate::relay::Memory;
+use crate::relay::delivery::Delivery;
+use crate::relay::delivery::cleanup::Cleanup;
+use crate::relay::gauges::Gauges;
 use crate::row::Relation;
 use crate::shutdown::Shutdown;
 use crate::source::{Catalog, Source, Unseen};
@@ -54,7 +54,8 @@ pub struct Engine<'a> {
     pub unseen: Option<(Vec<Unseen>, Source)>,
     witness: Witness,
     confirmed: Lsn,
-    inspection_due: Instant,
+    /// `None` until the first has ended.
+    inspection_due: Option<Instant>,
     failover_warning: Option<&'static str>,
     tick: Interval,
     gauges: Gauges,
@@ -100,10 +101,10 @@ impl<'a> Engine<'a> {
             unseen: None,
             witness: Witness::new(hold.holder.witness),
             confirmed: Lsn::ZERO,
-            inspection_due: Instant::now(),
+            inspection_due: None,
             failover_warning: None,
             gauges: Gauges::default(),
-            tick: super::ticks(),
+            tick: crate::relay::ticks(),
         })
     }
 
@@ -187,7 +188,7 @@ impl<'a> Engine<'a> {
             return;
         }
         let now = Instant::now();
-        if now >= self.inspection_due {
+        if Some(now) >= self.inspection_due {
             let inspection = self.inspection();
             self.job.start(async { inspection.run().await.map(Done::Inspection) });
         } else if self.changed.is_some() {
@@ -227,7 +228,7 @@ impl<'a> Engine<'a> {
 
     fn take_findings(&mut self, findings: Findings) {
         let now = Instant::now();
-        self.inspection_due = now + INSPECTION_INTERVAL;
+        self.inspection_due = Some(now + INSPECTION_INTERVAL);
         self.memory.recovered();
         self.witness.wrote(findings.witness.unwrap_or_default());
         let activity = findings.activity;
@@ -257,6 +258,10 @@ impl<'a> Engine<'a> {
             self.turn(true, pending::<()>()).await?;
         }
         Ok(())
+    }
+
+    pub fn has_inspected(&self) -> bool {
+        self.inspection_due.is_some()
     }
 
     /// The connection answers in order, so an answer that nobody reads would block the next.

@@ -1,7 +1,6 @@
 //! Publishes rows that the slot will never send.
 
 use super::engine::Engine;
-use super::tables;
 use crate::config::Config;
 use crate::error::Result;
 use crate::postgres::reader::{Reader, Selection, Snapshot};
@@ -9,6 +8,7 @@ use crate::postgres::schema;
 use crate::postgres::settings::Settings;
 use crate::postgres::sql::Sql;
 use crate::progress::Progress;
+use crate::relay::tables;
 use crate::source::{Source, Unseen};
 
 /// The rows that were in the tables before the slot. `reader` is the new slot's own snapshot.
