@@ -1,6 +1,7 @@
 //! The servers, and one case's database with its events.
 
 use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ pub struct Venue {
     pub kafka: Arc<Kafka>,
     pub authority: Authority,
     pub tls_bootstrap: String,
-    connect: [OnceCell<Connect>; 2],
+    connect: [OnceCell<Rc<Connect>>; 2],
 }
 
 impl Venue {
@@ -42,11 +43,9 @@ impl Venue {
         }
     }
 
-    pub fn connect(&self, exactly_once: bool) -> &Connect {
-        self.connect[usize::from(exactly_once)].get_or_init(|| match exactly_once {
-            true => Connect::start_exactly_once(&self.kafka),
-            false => Connect::start(&self.kafka),
-        })
+    pub fn connect(&self, exactly_once: bool) -> Rc<Connect> {
+        let start = if exactly_once { Connect::start_exactly_once } else { Connect::start };
+        self.connect[usize::from(exactly_once)].get_or_init(|| Rc::new(start(&self.kafka))).clone()
     }
 }
 

@@ -99,14 +99,7 @@ pub fn all() -> Vec<Case> {
         ),
     ]);
     vec![
-        headline("single", "Drain, 1 event per transaction", Load::Backlog(1)),
-        headline("batch", "Drain, 100 per transaction", Load::Backlog(100)),
-        Case {
-            contenders: &[Walpost, Debezium, Replay],
-            ..headline("backfill", "Backfill of existing rows", Load::Table)
-        },
-        steady("latency", "1,000 events/s", 1_000, &[Walpost, Debezium]),
-        steady("latency-10k", "10,000 events/s", 10_000, &[Walpost, Debezium]),
+        // These come first, so that both JVMs are thoroughly warm for the headline figures.
         Case { payload_bytes: 100, ..case("100b", "Payloads of 100 B") },
         Case { payload_bytes: 10_000, events: 30_000, ..case("10kb", "Payloads of 10 kB") },
         Case { payload_bytes: 900_000, events: 400, ..case("900kb", "Payloads of 900 kB") },
@@ -134,6 +127,19 @@ pub fn all() -> Vec<Case> {
             twist: Twist::Parked(10_000),
             contenders: &[Walpost],
             ..case("parked", "10,000 events get parked")
+        },
+        headline("single", "Drain, 1 event per transaction", Load::Backlog(1)),
+        headline("batch", "Drain, 100 per transaction", Load::Backlog(100)),
+        Case {
+            contenders: &[Walpost, Debezium, Replay],
+            ..headline("backfill", "Backfill of existing rows", Load::Table)
+        },
+        steady("latency", "1,000 events/s", 1_000, &[Walpost, Debezium]),
+        steady("latency-10k", "10,000 events/s", 10_000, &[Walpost, Debezium]),
+        Case {
+            events: 10_000,
+            contenders: &[Walpost, ColdDebezium],
+            ..case("start", "From a stopped process")
         },
         Case { contenders: &[Marking, Walpost, Updating], ..case("mark", "Marking") },
         Case { contenders: &[Polling, Textbook], ..case("poll", "Polling") },

@@ -1,5 +1,6 @@
 //! The relays, set up to publish the same records with the same guarantees, and their yardsticks.
 
+use std::rc::Rc;
 use std::time::Instant;
 
 use serde_json::{Value, json};
@@ -22,6 +23,8 @@ pub enum Contender {
     Library,
     Debezium,
     DebeziumExactlyOnce,
+    /// Its worker starts with the heat.
+    ColdDebezium,
     /// Postgres decodes the backlog through SQL, for nobody.
     Decoding,
     /// Postgres marks the rows by id, with no relay.
@@ -43,6 +46,7 @@ impl Contender {
             Contender::Library => "the library",
             Contender::Debezium => "Debezium",
             Contender::DebeziumExactlyOnce => "Debezium, exactly-once",
+            Contender::ColdDebezium => "Debezium, cold",
             Contender::Decoding => "Postgres decoding alone",
             Contender::Updating => "Postgres marking alone",
             Contender::Textbook => "the textbook loop",
@@ -51,7 +55,10 @@ impl Contender {
     }
 
     pub fn is_debezium(self) -> bool {
-        matches!(self, Contender::Debezium | Contender::DebeziumExactlyOnce)
+        matches!(
+            self,
+            Contender::Debezium | Contender::DebeziumExactlyOnce | Contender::ColdDebezium
+        )
     }
 
     pub fn marks(self) -> bool {
@@ -63,7 +70,7 @@ impl Contender {
 pub struct Heat<'a> {
     arena: &'a Arena<'a>,
     relays: Vec<Relay>,
-    connect: Option<&'a Connect>,
+    connect: Option<Rc<Connect>>,
     slot: String,
     pub topics: Vec<String>,
     pub started: Instant,
@@ -96,8 +103,11 @@ impl<'a> Heat<'a> {
             }
             _ => drop(copy_slot(&slot)),
         }
-        heat.connect =
-            contender.is_debezium().then(|| arena.venue.connect(contender != Contender::Debezium));
+        heat.connect = match contender {
+            Contender::Debezium => Some(arena.venue.connect(false)),
+            Contender::DebeziumExactlyOnce => Some(arena.venue.connect(true)),
+            _ => None,
+        };
         let walpost = heat.walpost();
         heat.started = Instant::now();
         heat.relays = match contender {
@@ -111,7 +121,10 @@ impl<'a> Heat<'a> {
             }
             _ => Vec::new(),
         };
-        if let Some(connect) = heat.connect {
+        if contender == Contender::ColdDebezium {
+            heat.connect = Some(Rc::new(Connect::start(&arena.stack.kafka)));
+        }
+        if let Some(connect) = &heat.connect {
             connect.add(&slot, &debezium::connector(postgres, &heat.tuned(contender)));
         }
         heat
@@ -178,7 +191,7 @@ impl<'a> Heat<'a> {
         self.relays
             .iter()
             .map(|relay| &**relay)
-            .chain(self.connect.map(|connect| &connect.process))
+            .chain(self.connect.as_ref().map(|connect| &connect.process))
             .collect()
     }
 

@@ -68,7 +68,10 @@ impl Config {
             polling,
             publishing: publisher::Settings {
                 kafka: kafka::read(&env)?,
-                max_in_flight_bytes: env.bytes(names::MAX_IN_FLIGHT)?,
+                max_in_flight_bytes: env
+                    .given(names::MAX_IN_FLIGHT)
+                    .map(|_| env.bytes(names::MAX_IN_FLIGHT))
+                    .transpose()?,
                 topic_grace: env.duration(names::TOPIC_GRACE, Duration::ZERO..=24 * HOUR)?,
             },
             names: Names {

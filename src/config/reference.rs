@@ -107,8 +107,9 @@ settings! {
         "`park` sets an event that cannot be published aside; `halt` exits 3 before it.";
     PARK_MAX_EVENTS = "100000", "With this many events parked, walpost holds the slot.";
     PARK_MAX_BYTES = "1GiB", "With this much parked, walpost holds the slot.";
-    MAX_IN_FLIGHT = "4MiB",
-        "How much may wait for Kafka's answer, counting 1 KiB extra for each event.";
+    MAX_IN_FLIGHT = "",
+        "How much may wait for Kafka's answer, counting 1 KiB extra for each event. Unset, it is 32 KiB \
+         for each topic, from 4 to 16 MiB.";
     DRAIN_TIMEOUT = "25s", "How long a stop may take. Past it walpost exits 1, with nothing lost.";
     HTTP_ADDR = "127.0.0.1:9464", "Serves `/metrics`, `/healthz` and `/readyz`. `off` for none.";
     LOG_FORMAT = "text", "`text` or `json`.";

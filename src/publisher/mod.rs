@@ -37,7 +37,8 @@ const TOPIC_LIFETIME: Duration = Duration::from_secs(600);
 #[derive(Clone)]
 pub struct Settings {
     pub kafka: crate::kafka::settings::Settings,
-    pub max_in_flight_bytes: usize,
+    /// `None` leaves it to the number of topics.
+    pub max_in_flight_bytes: Option<usize>,
     /// How long a reachable cluster may call a topic missing or denied before events are rejected.
     pub topic_grace: Duration,
 }
@@ -146,7 +147,9 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     /// Whether more may be submitted, given that the caller still keeps `kept` bytes of events.
     pub fn has_room(&self, kept: usize) -> bool {
-        self.bytes + kept < self.settings.max_in_flight_bytes
+        // Each partition takes a request of its own, so many topics need more to fill their batches.
+        let by_topics = || (self.lanes.len() * (32 << 10)).clamp(4 << 20, 16 << 20);
+        self.bytes + kept < self.settings.max_in_flight_bytes.unwrap_or_else(by_topics)
     }
 
     /// Every submitted event's verdict has been taken.
