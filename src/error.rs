@@ -19,9 +19,17 @@ pub enum Kind {
     Other,
 }
 
+/// Errors that some callers treat apart from their kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Subject {
+    Gap,
+    KafkaLogin,
+}
+
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: Kind,
+    subject: Option<Subject>,
     message: String,
     sqlstate: Option<String>,
     sql: Option<String>,
@@ -29,7 +37,7 @@ pub struct Error {
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Error {
-        Error { kind, message: message.into(), sqlstate: None, sql: None }
+        Error { kind, subject: None, message: message.into(), sqlstate: None, sql: None }
     }
 
     pub fn outage(message: impl Into<String>) -> Error {
@@ -52,20 +60,27 @@ impl Error {
         Error::new(Kind::Other, message)
     }
 
-    pub fn is_login(&self) -> bool {
-        self.message.starts_with("cannot log in")
+    pub fn kafka_login(trouble: &str) -> Error {
+        let message =
+            format!("cannot log in to Kafka: {trouble}. Check the WALPOST_KAFKA_* settings");
+        Error { subject: Some(Subject::KafkaLogin), ..Error::settings(message) }
     }
 
-    pub fn is_gap(&self) -> bool {
-        self.kind == Kind::Operator && self.message.starts_with("events may be missing")
+    pub fn is_kafka_login(&self) -> bool {
+        self.subject == Some(Subject::KafkaLogin)
     }
 
     /// Events may have bypassed the slot.
     pub fn gap(cause: impl fmt::Display) -> Error {
-        Error::operator(format!(
+        let message = format!(
             "events may be missing: {cause}. Run `walpost recover` to publish what the table \
              still holds, or `walpost adopt` if you know that nothing was missed"
-        ))
+        );
+        Error { subject: Some(Subject::Gap), ..Error::operator(message) }
+    }
+
+    pub fn is_gap(&self) -> bool {
+        self.subject == Some(Subject::Gap)
     }
 
     pub fn would_lose(defect: String) -> Error {
@@ -91,6 +106,7 @@ impl Error {
         };
         Error {
             kind,
+            subject: None,
             message: format!("Postgres: {message} ({sqlstate}){remedy}"),
             sqlstate: Some(sqlstate.to_owned()),
             sql: None,

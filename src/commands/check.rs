@@ -13,7 +13,7 @@ use crate::postgres::server::Room;
 use crate::postgres::settings::Settings;
 use crate::postgres::slot::Walsender;
 use crate::postgres::sql::Sql;
-use crate::postgres::{parked, schema, server};
+use crate::postgres::{crew, parked, schema, server};
 use crate::publisher::{Identity, Publisher};
 use crate::relay::delivery::cleanup::Cleanup;
 use crate::relay::survey::Survey;
@@ -116,7 +116,8 @@ async fn postgres(config: &Config, report: &mut Report<'_>, sample: &mut Sample)
     let room = server::room(&sql).await?;
     let has_state = schema::has_state(&sql).await?;
     let lacks_rights = match config.polling {
-        Some(_) => !has_state && !room.may_create,
+        Some(_) if has_state => !crew::exists(&sql).await? && !room.may_extend_state,
+        Some(_) => !room.may_create,
         None => {
             slot(config, &survey, &room, (fits, walsender.is_some()), report);
             let tables = &survey.catalog.tables;

@@ -61,7 +61,7 @@ async fn look(config: &Config) -> Result<(Sql, Survey, Vec<Selection>)> {
     let sql = Sql::connect(config.database()?).await?;
     let survey = Survey::take(&sql, config).await?;
     survey.catalog.require_tables()?;
-    crate::shard::require_one_split(&config.names.slot, &survey.known_slots)?;
+    survey.require_no_other_slot(&config.names.slot)?;
     let unmarked = |table| {
         tables::queue(table, config).and(Ok(tables::selection(table, config)?.unpublished()))
     };

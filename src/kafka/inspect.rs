@@ -54,7 +54,7 @@ impl Cluster {
             let news = producer.poll();
             trouble = news.trouble.unwrap_or(trouble);
             if news.refused {
-                return Err(super::login_refused(&trouble));
+                return Err(Error::kafka_login(&trouble));
             }
         }
         Err(Error::outage(format!(

@@ -9,9 +9,3 @@ pub mod producer;
 pub mod settings;
 pub mod topics;
 pub mod transactions;
-
-pub fn login_refused(trouble: &str) -> crate::error::Error {
-    crate::error::Error::settings(format!(
-        "cannot log in to Kafka: {trouble}. Check the WALPOST_KAFKA_* settings"
-    ))
-}

@@ -33,7 +33,7 @@ pub fn is_provided(cluster: &Cluster, topic: &str) -> Result<bool> {
     }
 }
 
-/// Blocks. A topic that has just been made counts as an outage, until the brokers know it.
+/// Blocks.
 pub fn provide(cluster: &Cluster, topic: &str) -> Result<()> {
     if is_provided(cluster, topic)? {
         return Ok(());

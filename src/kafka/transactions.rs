@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 /// A call that times out can be resumed, so this only bounds how long one outlives its session.
 const ATTEMPT_MILLIS: i32 = 1_000;
 
+pub const DENIED: &str = "Kafka denies writing to a topic of the transaction";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Call {
     /// Fences every earlier producer with this id, and settles the transaction that it left.
@@ -98,6 +100,7 @@ unsafe fn answer(call: Call, error: *mut sys::rd_kafka_error_t) -> Result<Answer
         Code::InvalidTransactionTimeout => Err(Error::settings(
             "the brokers' transaction.max.timeout.ms is below walpost's. Lower WALPOST_KAFKA_TRANSACTION_TIMEOUT_MS",
         )),
+        Code::TopicAuthorizationFailed if must_abort => Ok(Answer::MustAbort(DENIED.to_owned())),
         _ if must_abort => Ok(Answer::MustAbort(text)),
         _ if may_retry => Ok(Answer::Unanswered(text)),
         _ => Err(Error::outage(format!("Kafka ended this instance's transactions: {text}"))),

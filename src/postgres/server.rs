@@ -46,6 +46,7 @@ pub struct Room {
     pub caps_wal: bool,
     pub read_only: bool,
     pub may_create: bool,
+    pub may_extend_state: bool,
     pub may_write_state: bool,
 }
 
@@ -59,6 +60,7 @@ pub async fn room(sql: &Sql) -> Result<Room> {
             'caps_wal', current_setting('max_slot_wal_keep_size') <> '-1',
             'read_only', current_setting('transaction_read_only')::bool,
             'may_create', has_database_privilege(current_database(), 'CREATE'),
+            'may_extend_state', has_schema_privilege(to_regnamespace('walpost'), 'CREATE') IS TRUE,
             'may_write_state', NOT EXISTS (
                 SELECT FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS p
                 WHERE relnamespace = to_regnamespace('walpost') AND relkind = 'r'

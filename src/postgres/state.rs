@@ -1,5 +1,7 @@
 //! The relay's record in `walpost.relay`.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use tokio_postgres::Row;
 use tokio_postgres::types::{Json, ToSql};
@@ -34,17 +36,13 @@ pub async fn read(sql: &Sql, slot: &str) -> Result<Option<Record>> {
     sql.json("SELECT to_json(r) FROM walpost.relay r WHERE slot = $1", &[&slot]).await
 }
 
-/// The slots that have a record.
-pub async fn slots(sql: &Sql) -> Result<Vec<String>> {
+/// The source of each slot that has a record.
+pub async fn sources(sql: &Sql) -> Result<BTreeMap<String, Source>> {
     if !schema::has_state(sql).await? {
-        return Ok(Vec::new());
+        return Ok(BTreeMap::new());
     }
-    Ok(sql
-        .rows("SELECT slot FROM walpost.relay", &[])
-        .await?
-        .iter()
-        .map(|row| row.get(0))
-        .collect())
+    let query = "SELECT coalesce(json_object_agg(slot, source), '{}') FROM walpost.relay";
+    Ok(sql.json(query, &[]).await?.unwrap_or_default())
 }
 
 fn phase_of(source: &Source) -> &'static str {

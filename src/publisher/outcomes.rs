@@ -92,7 +92,7 @@ impl Health {
     fn hear<T>(&mut self, news: &mut News<T>) -> Result<()> {
         let Some(trouble) = news.trouble.take() else { return Ok(()) };
         if news.refused && !self.has_worked {
-            return Err(crate::kafka::login_refused(&trouble));
+            return Err(Error::kafka_login(&trouble));
         }
         // A rejected batch stops the producer by design, and the event is named instead.
         if !trouble.contains("gap-less") && !trouble.contains("Current transaction failed") {

@@ -19,6 +19,8 @@ pub struct Survey {
     pub record: Option<Record>,
     pub is_polled: bool,
     pub known_slots: Vec<String>,
+    /// A slot under another name that was made for one of these tables.
+    other_slot: Option<String>,
     pub catalog: Catalog,
 }
 
@@ -27,12 +29,17 @@ impl Survey {
         // The slot first: a working relay raises the witness before the slot, so this order never
         // shows the slot ahead.
         let slot = slot::read(sql, &config.names.slot).await?;
-        let (server, record, known_slots, catalog) = tokio::try_join!(
+        let (server, record, sources, catalog) = tokio::try_join!(
             server::read(sql),
             state::read(sql, &config.names.slot),
-            state::slots(sql),
+            state::sources(sql),
             catalog::read(sql, &config.names)
         )?;
+        let other_slot = sources.iter().find(|(slot, source)| {
+            **slot != config.names.slot && catalog.tables.iter().any(|table| source.knows(table))
+        });
+        let other_slot = other_slot.map(|(slot, _)| slot.clone());
+        let known_slots = sources.into_keys().collect();
         let is_polled = record.as_ref().is_some_and(|record| record.source.polled);
         Ok(Survey {
             server,
@@ -40,6 +47,7 @@ impl Survey {
             record: record.filter(|_| !is_polled),
             is_polled,
             known_slots,
+            other_slot,
             catalog,
         })
     }
@@ -63,7 +71,7 @@ impl Survey {
             );
         }
         let name = &config.names.slot;
-        problems.extend(shard::require_one_split(name, &self.known_slots).err());
+        problems.extend(self.require_no_other_slot(name).err());
         if self.record.as_ref().is_some_and(|record| !record.source.marked) {
             problems.push(Error::operator(format!(
                 "the relay on slot {name} left published rows unmarked, and polling would send them \
@@ -83,6 +91,18 @@ impl Survey {
             ));
         }
         problems
+    }
+
+    /// Polling needs no slot, so its name is easily dropped from the settings.
+    pub fn require_no_other_slot(&self, name: &str) -> Result<()> {
+        shard::require_one_split(name, &self.known_slots)?;
+        match self.other_slot.as_ref().filter(|_| !self.is_polled) {
+            None => Ok(()),
+            Some(other) => Err(Error::operator(format!(
+                "slot {other} relays these tables, and would keep the log for ever. With \
+                 WALPOST_SLOT={other} and WALPOST_SOURCE=poll, run `walpost adopt`, and keep that name"
+            ))),
+        }
     }
 
     pub fn has_run(&self) -> bool {

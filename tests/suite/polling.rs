@@ -249,6 +249,36 @@ fn a_missing_topic_is_parked_though_its_grace_outlasts_the_lease() {
 }
 
 #[test]
+fn every_column_can_have_another_name() {
+    let mut stack = stack();
+    let renames = [
+        ("status", "State"),
+        ("lease_owner", "who"),
+        ("lease_until", "until"),
+        ("published_at", "sent"),
+        ("event_type", "type"),
+        ("occurred_at", "at"),
+    ];
+    stack.insert(100);
+    for (old, new) in renames {
+        stack.postgres.run(&format!(r#"ALTER TABLE outbox_event RENAME {old} TO "{new}""#));
+        stack.walpost = stack.walpost.with(&format!("COLUMN_{}", old.to_uppercase()), new);
+    }
+    let mut relay = stack
+        .walpost
+        .with("LEASE", "1m")
+        .with("LOG_LEVEL", "warn")
+        .with("PARK_MAX_BYTES", "1MiB")
+        .spawn(&[]);
+    stack
+        .postgres
+        .wait_until(r#"bool_and("State" = 'PUBLISHED' AND sent IS NOT NULL) FROM outbox_event"#);
+    assert_eq!(stack.verify(), 0);
+    assert_eq!(stack.records(1)[0].header("event_type"), Some("Placed"));
+    assert_eq!(relay.stop(), "");
+}
+
+#[test]
 fn a_notification_wakes_a_sleeping_worker() {
     let stack = stack();
     stack.postgres.run(include_str!("../../sql/notify.sql"));

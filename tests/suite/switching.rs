@@ -60,6 +60,9 @@ fn rows_that_keep_left_unmarked_are_not_polled_again() {
 
     let poll = stack.walpost.with("SOURCE", "poll");
     poll.fails(&[], 3, &["unmarked", "walpost adopt"]);
+    for command in ["run", "adopt"] {
+        poll.with("SLOT", "other").fails(&[command], 3, &["WALPOST_SLOT=walpost"]);
+    }
     poll.fails(&["drop"], 3, &["unmarked", "walpost adopt"]);
     poll.succeeds(&["adopt"]);
     assert!(stack.postgres.holds("count(*) = 21 FROM outbox_event WHERE status = 'NEW'"));

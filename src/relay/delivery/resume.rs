@@ -12,7 +12,7 @@ use super::parking::Origin;
 use crate::config::Config;
 use crate::error::{Error, Kind, Result};
 use crate::kafka::inspect::Cluster;
-use crate::kafka::positions;
+use crate::kafka::{positions, transactions};
 use crate::position::{self, Position, Skipping};
 use crate::postgres::staging::{self, Staging};
 use crate::postgres::state::{self, Leader};
@@ -145,7 +145,7 @@ async fn fence(
         match attempt.await {
             Err(error)
                 if error.kind() == Kind::Outage
-                    || (error.is_login() && memory.kafka.has_worked) =>
+                    || (error.is_kafka_login() && memory.kafka.has_worked) =>
             {
                 // A cluster's first transaction takes a moment.
                 if started.elapsed() > 15 * RETRY {
@@ -176,7 +176,7 @@ async fn store(publisher: &mut Publisher<Origin>, position: &Position, topic: &s
     loop {
         match publisher.take_commit() {
             Some(true) => return Ok(()),
-            Some(false) if publisher.trouble().contains("uthoriz") => {
+            Some(false) if publisher.trouble() == transactions::DENIED => {
                 return Err(positions::denied(topic));
             }
             Some(false) => {
