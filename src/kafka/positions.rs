@@ -102,7 +102,8 @@ pub async fn read(
                 Ok(_) if attempt < 200 => std::thread::sleep(Duration::from_millis(10)),
                 Ok(_) => {
                     return Err(Error::outage(format!(
-                        "an open transaction hides the end of topic {topic}"
+                        "an open transaction hides the end of topic {topic}. If this outlasts the transaction \
+                         timeout, a broker has left it hanging: see the runbook"
                     )));
                 }
                 Err(_) => return Err(unanswered(&topic)),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::kafka::Kafka;
+use super::kafka::{Kafka, Options};
 use super::ledger::Tally;
 use super::postgres::Postgres;
 use super::proxy::Proxy;
@@ -63,7 +63,10 @@ struct World {
 }
 
 pub fn run(plan: &Plan, mut report: impl FnMut(usize, Fault)) -> Tally {
-    let mut stack = Stack::on(Postgres::start(), Arc::new(Kafka::start("")));
+    // A lone broker of 4.3 or 4.4 that crashes can drop a commit's markers (KAFKA-20734).
+    let release = if plan.exactly_once { "kafka-4.2" } else { "kafka" };
+    let kafka = Kafka::start_with(&Options { release, ..Options::default() });
+    let mut stack = Stack::on(Postgres::start(), Arc::new(kafka));
     let proxy = Proxy::to(stack.postgres.port);
     let url = format!("postgres://postgres@127.0.0.1:{}", proxy.port);
     stack.walpost = stack.walpost.with("DATABASE_URL", url).with("DATABASE_TIMEOUT", "3s");

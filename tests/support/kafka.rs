@@ -19,9 +19,6 @@ use super::{wait_for, wait_until};
 /// For tests that do nothing to the broker itself.
 pub static SHARED: LazyLock<Arc<Kafka>> = LazyLock::new(|| Arc::new(Kafka::start("")));
 
-static JARS: LazyLock<String> =
-    LazyLock::new(|| format!("{}/*", process::provide(&["jars", "kafka"]).display()));
-
 /// A JVM that starts quickly, and one that runs quickly.
 pub const LIGHT_JVM: &[&str] = &["-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"];
 pub const SERVER_JVM: &[&str] = &["-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20"];
@@ -36,6 +33,8 @@ pub fn java(options: &[&str], classpath: &str) -> Command {
 }
 
 pub struct Options<'a> {
+    /// A folder of `scripts/maven`.
+    pub release: &'a str,
     pub brokers: usize,
     /// Further listeners of the first broker: name, protocol, port, advertised port.
     pub listeners: &'a [(&'a str, &'a str, u16, u16)],
@@ -46,13 +45,21 @@ pub struct Options<'a> {
 
 impl Default for Options<'_> {
     fn default() -> Self {
-        Options { brokers: 1, listeners: &[], settings: "", format_arguments: &[], jvm: LIGHT_JVM }
+        Options {
+            release: "kafka",
+            brokers: 1,
+            listeners: &[],
+            settings: "",
+            format_arguments: &[],
+            jvm: LIGHT_JVM,
+        }
     }
 }
 
 pub struct Kafka {
     nodes: Vec<Mutex<Process>>,
     jvm: Vec<String>,
+    jars: String,
     folder: Folder,
     pub bootstrap: String,
 }
@@ -85,7 +92,13 @@ impl Kafka {
 
     /// A cluster that someone else runs.
     pub fn at(bootstrap: String) -> Kafka {
-        Kafka { nodes: Vec::new(), jvm: Vec::new(), folder: Folder::new("kafka"), bootstrap }
+        Kafka {
+            nodes: Vec::new(),
+            jvm: Vec::new(),
+            jars: String::new(),
+            folder: Folder::new("kafka"),
+            bootstrap,
+        }
     }
 
     /// The first broker is also the only controller.
@@ -95,6 +108,7 @@ impl Kafka {
         let mut kafka = Kafka {
             nodes: Vec::new(),
             jvm: options.jvm.iter().map(|&option| option.to_owned()).collect(),
+            jars: format!("{}/*", process::provide(&["jars", options.release]).display()),
             folder: Folder::new("kafka"),
             bootstrap: addresses.join(","),
         };
@@ -106,7 +120,7 @@ impl Kafka {
             let file = kafka.folder.write(&format!("{node}.properties"), file);
             let format =
                 ["kafka.tools.StorageTool", "format", "-t", "d2FscG9zdC10ZXN0aW5nIQ", "-c", &file];
-            run(java(LIGHT_JVM, &JARS).args(format).args(options.format_arguments));
+            run(java(LIGHT_JVM, &kafka.jars).args(format).args(options.format_arguments));
             kafka.nodes.push(Mutex::new(kafka.spawn(node)));
         }
         kafka.wait_until_up();
@@ -115,7 +129,7 @@ impl Kafka {
 
     fn spawn(&self, node: usize) -> Process {
         let jvm: Vec<&str> = self.jvm.iter().map(String::as_str).collect();
-        let mut command = java(&jvm, &JARS);
+        let mut command = java(&jvm, &self.jars);
         command.arg("kafka.Kafka").arg(self.folder.join(format!("{node}.properties")));
         Process::spawn(&mut command, self.folder.join(format!("kafka-{node}.log")))
     }
