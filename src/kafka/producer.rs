@@ -185,11 +185,24 @@ impl<T: Send + Sync + 'static> Producer<T> {
         self.topics[number]
     }
 
-    pub fn poll(&mut self) -> News<T> {
+    fn gather_news(&self) {
         // SAFETY: `events` lives until `drop`.
         while unsafe { sys::rd_kafka_queue_length(self.events) } > 0 {
             self.client().poll(Duration::ZERO);
         }
+    }
+
+    /// For a producer that has rested, and may hold news of an outage that is over.
+    pub fn forget_passing_trouble(&self) {
+        self.gather_news();
+        if self.client().client().fatal_error().is_none() {
+            let mut news = self.client().context().news();
+            (news.trouble, news.refused) = (None, false);
+        }
+    }
+
+    pub fn poll(&mut self) -> News<T> {
+        self.gather_news();
         let mut news = std::mem::take(&mut *self.client().context().news());
         self.in_flight -= news.outcomes.len();
         self.has_refused = false;

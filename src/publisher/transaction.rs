@@ -169,7 +169,8 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         (transaction.is_committed, transaction.outcome) = (false, Some(true));
         std::mem::swap(&mut self.ordered, &mut transaction.resting);
         self.lanes.iter_mut().for_each(Lane::swap_producers);
-        // What it has heard while resting would not wake anyone again.
+        self.ordered.forget_passing_trouble();
+        // What else it has heard while resting would not wake anyone again.
         self.wake.notify_one();
         for pending in std::mem::take(&mut transaction.acknowledged) {
             self.pronounce_acknowledged(pending);

@@ -6,7 +6,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use crate::support::kafka::{self, Kafka, Tail};
+use crate::support::kafka::{self, Kafka, Options, Tail};
 use crate::support::postgres::Postgres;
 use crate::support::process::{run, unprivileged};
 use crate::support::stack::{COLUMNS, Stack, key};
@@ -269,6 +269,24 @@ fn a_missing_topic_is_parked_under_load_and_released_once() {
     stack.kafka.create_topic(&stack.topic, 3, &[]);
     stack.wait_for_parked(0);
     assert_eq!(stack.verify(), 0);
+}
+
+#[test]
+fn an_outage_that_has_ended_is_not_reported_again() {
+    let kafka = Kafka::start_with(&Options { release: "kafka-4.2", ..Options::default() });
+    let stack = Stack::on(Postgres::start(), Arc::new(kafka));
+    let mut relay = stack.walpost.with("DELIVERY", "exactly-once").start();
+    stack.postgres.wait_for_confirmation(&stack.insert(1));
+    stack.kafka.stop(0);
+    stack.insert(1);
+    relay.wait_for_log("WARN Kafka");
+    stack.kafka.resume(0);
+    // One commit for each producer.
+    (0..2).for_each(|_| stack.postgres.wait_for_confirmation(&stack.insert(1)));
+    assert_eq!(stack.verify(), 0);
+    let log = relay.stop();
+    let (_, afterwards) = log.split_once("acknowledges events again").unwrap();
+    assert!(!afterwards.contains("Connection refused"), "{log}");
 }
 
 #[test]
