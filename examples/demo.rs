@@ -18,7 +18,7 @@ const ITEMS: [&str; 4] = ["kettle", "lamp", "notebook", "umbrella"];
 const PLACE_ORDER: &str = "
     WITH placed AS (INSERT INTO orders (item, quantity) VALUES ($1, $2) RETURNING *)
     INSERT INTO outbox_event (aggregate_type, aggregate_id, event_type, payload)
-    SELECT 'order', id, 'OrderPlaced', jsonb_build_object('item', item, 'quantity', quantity)
+    SELECT 'order', id, 'ItemOrdered', jsonb_build_object('item', item, 'quantity', quantity)
     FROM placed RETURNING id::text";
 
 fn main() -> Result<()> {

@@ -6,11 +6,13 @@ mod shop;
 
 use anyhow::{Context, Result, bail};
 use rdkafka::consumer::{Consumer, StreamConsumer};
+use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::{ClientConfig, Message};
 use serde::Deserialize;
 use shop::{Line, OrderPlaced};
 use walpost::Uuid;
 use walpost::inbox::{self, Inbox};
+use walpost::outbox::Fact;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -41,8 +43,9 @@ async fn main() -> Result<()> {
                 continue;
             }
         };
-        let order = read(message.payload().unwrap_or_default())?;
-        if let Some(transaction) = inbox.begin(&mut client, order.event_id).await? {
+        if let Some(order) = order_in(&message)?
+            && let Some(transaction) = inbox.begin(&mut client, order.event_id).await?
+        {
             for Line { item, quantity } in &order.lines {
                 let update = "INSERT INTO stock VALUES ($1, 0 - $2)
                               ON CONFLICT (item) DO UPDATE SET quantity = stock.quantity - $2";
@@ -52,6 +55,14 @@ async fn main() -> Result<()> {
         }
         consumer.store_offset_from_message(&message)?;
     }
+}
+
+/// A topic carries every type of its aggregate's events.
+fn order_in(message: &BorrowedMessage<'_>) -> Result<Option<OrderPlaced>> {
+    let mut headers = message.headers().into_iter().flat_map(Headers::iter);
+    let event_type = headers.find(|header| header.key == "event_type").context("no event_type")?;
+    let is_order = event_type.value == Some(OrderPlaced::EVENT_TYPE.as_bytes());
+    is_order.then(|| read(message.payload().unwrap_or_default())).transpose()
 }
 
 /// Old events stay in the topic as they were written, so every version must stay readable.

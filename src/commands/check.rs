@@ -119,6 +119,7 @@ async fn postgres(config: &Config, report: &mut Report<'_>, sample: &mut Sample)
         Some(_) if has_state => !crew::exists(&sql).await? && !room.may_extend_state,
         Some(_) => !room.may_create,
         None => {
+            report.passed(survey.require_no_workers(&sql, config).await);
             slot(config, &survey, &room, (fits, walsender.is_some()), report);
             let tables = &survey.catalog.tables;
             let owns_all = tables.iter().all(|table| table.owned || !table.memberships.is_empty());

@@ -10,7 +10,7 @@ use crate::postgres::slot::Walsender;
 use crate::postgres::sql::Sql;
 use crate::postgres::state::{self, Phase};
 use crate::postgres::stream::{Item, Stream};
-use crate::postgres::{crew, parked, schema, slot};
+use crate::postgres::{parked, schema, slot};
 use crate::relay::survey::Survey;
 
 pub async fn run(config: &Config, force: bool) -> Result<()> {
@@ -22,12 +22,7 @@ pub async fn run(config: &Config, force: bool) -> Result<()> {
             false => None,
         };
     let survey = Survey::take(&sql, config).await?;
-    if survey.is_polled
-        && crew::exists(&sql).await?
-        && !crew::read(&sql, &names.slot).await?.0.is_empty()
-    {
-        return Err(Error::operator("workers are polling. Stop them first"));
-    }
+    survey.require_no_workers(&sql, config).await?;
     let is_unmarked = survey.record.as_ref().is_some_and(|record| !record.source.marked);
     if is_unmarked && config.polling.is_some() && !force {
         return Err(Error::operator(
@@ -57,6 +52,14 @@ pub async fn run(config: &Config, force: bool) -> Result<()> {
     }
     schema::apply(&sql, &statements, "").await?;
     dropped.iter().for_each(say);
+    let others: Vec<&str> =
+        survey.known_slots.iter().filter(|slot| **slot != names.slot).map(String::as_str).collect();
+    if !others.is_empty() {
+        say(format!(
+            "These remain, under another WALPOST_SLOT or WALPOST_SHARD: {}.",
+            others.join(", ")
+        ));
+    }
     say("The outbox table is untouched.");
     if is_unmarked {
         say(

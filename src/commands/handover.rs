@@ -8,7 +8,6 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::postgres::reader::{Reader, Selection, Snapshot};
 use crate::postgres::sql::Sql;
-use crate::postgres::state;
 use crate::postgres::{parked, schema};
 use crate::progress::Progress;
 use crate::relay::delivery::cleanup::{Cleanup, Fate};
@@ -123,9 +122,7 @@ async fn mark(
 async fn switch(config: &Config, sql: &Sql, survey: &Survey) -> Result<()> {
     let name = &config.names.slot;
     let primary = if survey.slot.is_some() { Some(take_over(config).await?.0) } else { None };
-    let grants = tables::grants(config, &survey.catalog.table_names());
-    schema::apply(sql, &schema::missing_state(sql, true).await?, &grants).await?;
-    state::poll(sql, name, !survey.is_polled).await?;
+    relay::poll::set_up(sql, config, survey).await?;
     if let Some(mut primary) = primary {
         primary.walsender.drop_slot(name).await?;
         say(format!("Dropped slot {name}."));

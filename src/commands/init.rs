@@ -59,6 +59,7 @@ pub async fn run(config: &Config) -> Result<()> {
     for name in created {
         say(format!("Created table {name}."));
     }
+    config.cleanup.archive.iter().for_each(|name| say(format!("The archive {name} exists.")));
     if config.polling.is_some() {
         say("The walpost schema is ready.");
         return Ok(());

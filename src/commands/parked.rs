@@ -16,7 +16,7 @@ async fn connect(config: &Config) -> Result<Sql> {
     match state::read(&sql, slot).await? {
         Some(_) => Ok(sql),
         None => Err(Error::settings(format!(
-            "walpost has not run on slot {slot} in this database. Check WALPOST_SLOT"
+            "walpost has not run on slot {slot} in this database. Check WALPOST_SLOT and WALPOST_SHARD"
         ))),
     }
 }

@@ -8,7 +8,8 @@ use crate::error::{Error, Result};
 use crate::postgres::reader::{Reader, Snapshot};
 use crate::postgres::slot::Slot;
 use crate::postgres::state::{self, Record};
-use crate::postgres::{catalog, schema, server};
+use crate::postgres::{catalog, schema};
+use crate::relay::survey::Survey;
 use crate::relay::wal::start::Primary;
 use crate::relay::{self, Goal, tables};
 use crate::shutdown::Shutdown;
@@ -69,7 +70,9 @@ pub async fn recover(config: &Config, recovery: &Recovery) -> Result<()> {
     }
 
     let (mut primary, slot, record) = take_over(config).await?;
-    server::read(&primary.sql).await?.require_safe()?;
+    let survey = Survey::take(&primary.sql, config).await?;
+    survey.server.require_safe()?;
+    survey.require_no_workers(&primary.sql, config).await?;
     let name = &config.names.slot;
     let grants = tables::grants(config, &catalog.table_names());
     schema::apply(&primary.sql, &schema::mending(&catalog), &grants).await?;
@@ -121,7 +124,14 @@ fn owed_backfill(record: Option<&Record>, table: &str) -> Option<Backfill> {
 
 pub async fn adopt(config: &Config) -> Result<()> {
     let (mut primary, slot, record) = take_over(config).await?;
-    server::read(&primary.sql).await?.require_safe()?;
+    let survey = Survey::take(&primary.sql, config).await?;
+    survey.server.require_safe()?;
+    if survey.is_polled {
+        return Err(Error::operator(
+            "these tables were polled, and adopting would pass over their unpublished rows. To go to \
+             the log, stop the workers and start walpost with WALPOST_AFTER_PUBLISH=mark",
+        ));
+    }
     let name = &config.names.slot;
     if slot.as_ref().is_some_and(Slot::is_invalidated) {
         return Err(Error::operator(format!(

@@ -37,7 +37,10 @@ pub async fn run(config: &Config, rows: &Rows, dry_run: bool) -> Result<()> {
     say(format!("{total} rows match."));
     let distinct: std::collections::HashSet<&String> = rows.ids.iter().collect();
     if total < distinct.len() as u64 {
-        return Err(Error::settings("some of those ids match no row, so nothing was sent"));
+        let scope = if config.names.shard.is_some() { " of this shard" } else { "" };
+        return Err(Error::settings(format!(
+            "some of those ids match no row{scope}, so nothing was sent"
+        )));
     }
     if dry_run {
         return Ok(());
@@ -46,7 +49,8 @@ pub async fn run(config: &Config, rows: &Rows, dry_run: bool) -> Result<()> {
     let mut publisher = Publisher::new(config.publishing()?, Default::default(), None)?;
     if schema::has_state(&sql).await? {
         // A row must not overtake the parked events of its key.
-        parked::queues(&sql, &config.names.slot).await?.iter().for_each(|q| publisher.close(q));
+        let queues = parked::queues(&sql, &config.names.slot, &rows.ids).await?;
+        queues.iter().for_each(|queue| publisher.close(queue));
     }
     drop(sql);
     reader.start(&selections).await?;

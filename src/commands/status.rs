@@ -133,10 +133,13 @@ async fn diagnose_polling(
     parked: i64,
 ) -> Result<(&'static str, &'static str)> {
     if config.polling.is_none() {
-        return Ok((
-            "polled",
-            "Workers poll these tables. Set WALPOST_SOURCE=poll to see how they fare.",
-        ));
+        let advice = match workers {
+            [] => {
+                "These tables were last polled, and no worker runs. Start walpost, with WALPOST_SOURCE=poll or for the log."
+            }
+            _ => "Workers poll these tables. Set WALPOST_SOURCE=poll to see how they fare.",
+        };
+        return Ok(("polled", advice));
     } else if workers.is_empty() {
         return Ok((
             if survey.is_polled { "stopped" } else { "not started" },
@@ -154,7 +157,14 @@ async fn diagnose_polling(
             tokio::time::sleep(Duration::from_millis(100)).await;
             left = link.run(&queue.waiting(Some(&ids), WATCHED_ROWS)).await?.len();
         }
-        if left > 0 || ids.len() == WATCHED_ROWS {
+        let may_sleep = config.polling.is_some_and(|polling| polling.interval >= WATCH)
+            && workers.iter().all(|worker| worker.state == crew::State::Working);
+        if left > 0 && may_sleep {
+            return Ok((
+                "active",
+                "Rows wait for the next claim, which is up to WALPOST_POLL_INTERVAL away.",
+            ));
+        } else if left > 0 || ids.len() == WATCHED_ROWS {
             return Ok(verdict(false, left < ids.len(), parked));
         }
     }

@@ -81,6 +81,11 @@ async fn follow_log(config: &Config, printer: &mut Printer) -> Result<()> {
     let primary = Primary::connect(config).await?;
     server::read(&primary.sql).await?.require_safe()?;
     let catalog = primary.catalog(config).await?;
+    if catalog.publication.is_none() {
+        let advice =
+            "`tail` needs the relay's WALPOST_SOURCE, WALPOST_SHARD and WALPOST_PUBLICATION";
+        return Err(catalog.no_publication().context(advice));
+    }
     let mut feed = Feed::new(&catalog, &mut catalog.accept(None)?, config)?;
     let Primary { mut walsender, sql } = primary;
     drop(sql);

@@ -104,7 +104,7 @@ impl Variables {
     pub fn duration(&self, setting: &Setting, range: RangeInclusive<Duration>) -> Result<Duration> {
         self.parse(setting, |value| {
             let duration =
-                parse_duration(value).ok_or("expected a time such as 500ms, 30s or 5m")?;
+                parse_duration(value).ok_or("expected a time such as 500ms, 30s, 5m or 7d")?;
             let (least, most) = (range.start(), range.end());
             let fits = range.contains(&duration);
             fits.then_some(duration).ok_or(format!("it must be from {least:?} to {most:?}"))

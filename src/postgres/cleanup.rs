@@ -173,11 +173,12 @@ impl Outbox {
             }
             None => column.clone(),
         };
+        let (names, values) = (columns.join(", "), columns.iter().map(value).collect::<Vec<_>>());
+        // The union fails once the table has gained a column, whose values would be left behind.
         format!(
-            "WITH gone AS ({delete} RETURNING *) INSERT INTO {archive} ({}) OVERRIDING SYSTEM VALUE \
-             SELECT {} FROM gone ON CONFLICT DO NOTHING;",
-            columns.join(", "),
-            columns.iter().map(value).collect::<Vec<_>>().join(", "),
+            "WITH gone AS ({delete} RETURNING *), whole AS (SELECT {names} FROM gone UNION ALL TABLE gone) \
+             INSERT INTO {archive} ({names}) OVERRIDING SYSTEM VALUE SELECT {} FROM gone ON CONFLICT DO NOTHING;",
+            values.join(", "),
         )
     }
 
@@ -207,6 +208,11 @@ impl Outbox {
         let array = escape_literal(&format!("{{{}}}", String::from_utf8_lossy(&array)));
         format!("{} = ANY ({array})", self.id)
     }
+}
+
+/// The statements were made for other columns than the table now has.
+pub fn is_outdated(error: &Error) -> bool {
+    error.is("42601") || error.is("42703")
 }
 
 /// The condition that a published row meets.

@@ -1,10 +1,12 @@
 //! The polling workers that are alive, in `walpost.worker`. Leases keep events safe whatever this
 //! says: it divides the keys, and picks the worker that sees to parked events.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::sql::Sql;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,6 +57,17 @@ pub async fn read(sql: &Sql, slot: &str) -> Result<Crew> {
         SELECT coalesce(json_agg(w ORDER BY state = 'stalled', joined), '[]') FROM walpost.worker w
         WHERE slot = $1 AND seen > clock_timestamp() - interval '4 s'";
     Ok(sql.json(query, &[&slot]).await?.unwrap_or_default())
+}
+
+/// Outwaits a worker that was killed, which counts for 4 s more.
+pub async fn require_stopped(sql: &Sql, slot: &str) -> Result<()> {
+    for _ in 0..60 {
+        if !exists(sql).await? || read(sql, slot).await?.0.is_empty() {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Err(Error::operator("workers are polling, with WALPOST_SOURCE=poll. Stop them first"))
 }
 
 /// Call it once a second.

@@ -169,6 +169,14 @@ impl Queue {
         )
     }
 
+    /// Lets workers claim the rows that were set aside. Any that are still parked go aside again.
+    pub fn reclaim(&self) -> String {
+        let Queue { status, until, outbox: Outbox { name: table, .. }, .. } = self;
+        format!(
+            "UPDATE {table} SET {until} = NULL WHERE {status} = 'LEASED' AND {until} = 'infinity'"
+        )
+    }
+
     /// A status that no claim would ever take, from a sample of the table.
     pub fn foreign_status(&self) -> String {
         format!(

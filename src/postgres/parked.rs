@@ -61,9 +61,15 @@ pub async fn count(sql: &Sql, slot: &str) -> Result<Totals> {
     Ok(totals(&sql.row(query, &[&slot]).await?))
 }
 
-pub async fn queues(sql: &Sql, slot: &str) -> Result<Vec<Queue>> {
-    let query = "SELECT DISTINCT topic, key FROM walpost.parked WHERE slot = $1";
-    Ok(sql.rows(query, &[&slot]).await?.iter().map(queue).collect())
+/// The queues in which a row would overtake a parked event. Rows with `ids` stand in for their own
+/// parked copies, so they overtake nothing if those come first.
+pub async fn queues(sql: &Sql, slot: &str, ids: &[String]) -> Result<Vec<Queue>> {
+    let query = "
+        SELECT topic, key FROM walpost.parked, coalesce(event_id = ANY ($2), false) AS named
+        WHERE slot = $1 GROUP BY topic, key
+        HAVING NOT bool_or(named) OR min(seq) FILTER (WHERE NOT named) < max(seq) FILTER (WHERE named)";
+    let ids: Vec<&[u8]> = ids.iter().map(String::as_bytes).collect();
+    Ok(sql.rows(query, &[&slot, &ids]).await?.iter().map(queue).collect())
 }
 
 /// The id and the digest of each discarded event.

@@ -8,7 +8,7 @@ use crate::postgres::server::{self, Server};
 use crate::postgres::slot::{self, Slot};
 use crate::postgres::sql::Sql;
 use crate::postgres::state::{self, Phase, Record};
-use crate::postgres::{catalog, schema};
+use crate::postgres::{catalog, crew, schema};
 use crate::shard;
 use crate::source::{Catalog, Table};
 
@@ -103,6 +103,10 @@ impl Survey {
                  WALPOST_SLOT={other} and WALPOST_SOURCE=poll, run `walpost adopt`, and keep that name"
             ))),
         }
+    }
+
+    pub async fn require_no_workers(&self, sql: &Sql, config: &Config) -> Result<()> {
+        if self.is_polled { crew::require_stopped(sql, &config.names.slot).await } else { Ok(()) }
     }
 
     pub fn has_run(&self) -> bool {

@@ -110,6 +110,29 @@ fn old_marked_rows_move_to_the_archive_and_the_rest_stay() {
 }
 
 #[test]
+fn a_column_that_is_added_meanwhile_reaches_the_archive() {
+    for settings in
+        [&[("AFTER_PUBLISH", "delete")][..], &[("AFTER_PUBLISH", "mark"), ("RETENTION", "1s")]]
+    {
+        let stack = Stack::new();
+        let archiving = stack.walpost.with("ARCHIVE_TABLE", "archive");
+        let walpost = settings.iter().fold(archiving, |all, (name, value)| all.with(name, value));
+        walpost.succeeds(&["init"]);
+        let mut relay = walpost.start();
+        stack.postgres.run("ALTER TABLE archive ADD tenant text");
+        stack.postgres.run("ALTER TABLE outbox_event ADD tenant text DEFAULT 'acme'");
+        stack.insert(10);
+        stack.postgres.wait_until("count(*) = 10 FROM archive");
+        assert!(stack.postgres.holds("count(tenant) = 10 FROM archive"));
+
+        stack.postgres.run("ALTER TABLE outbox_event ADD region text");
+        stack.insert(10);
+        relay.exits(2, &["region", "WALPOST_ARCHIVE_TABLE"]);
+        assert!(stack.postgres.holds("count(*) = 10 FROM outbox_event"));
+    }
+}
+
+#[test]
 fn cleaning_up_gives_way_in_a_deadlock_with_the_application() {
     let stack = Stack::new();
     stack.insert(100);

@@ -18,6 +18,27 @@ fn with_limit(bytes: &str) -> Stack {
 }
 
 #[test]
+fn a_mended_row_is_replayed_in_place_of_its_parked_copy() {
+    let stack = with_limit("50000");
+    let _relay = stack.walpost.start();
+    for bytes in [60_000, 10, 10] {
+        stack.insert_sized(1, bytes);
+    }
+    stack.wait_for_parked(3);
+    stack.postgres.run("UPDATE outbox_event SET payload = '{}' WHERE seq = 1");
+    let [mended, last] = [1, 3]
+        .map(|seq| stack.postgres.run(&format!("SELECT id FROM outbox_event WHERE seq = {seq}")));
+    for overtaking in [&["replay", "--id", &last][..], &["replay", "--id", &mended, "--id", &last]]
+    {
+        assert!(stack.walpost.fails(overtaking, 1, &[]).contains("waits behind"));
+    }
+    stack.walpost.succeeds(&["replay", "--id", &mended]);
+    stack.walpost.succeeds(&["parked", "discard", &mended]);
+    stack.wait_for_parked(0);
+    assert_eq!(stack.verify(), 0);
+}
+
+#[test]
 fn an_oversize_event_stops_only_its_key_until_the_limit_is_raised() {
     let stack = with_limit("50000");
     let mut relay = stack.walpost.start();

@@ -29,12 +29,21 @@ fn with_marks_either_switch_loses_and_repeats_nothing() {
 }
 
 #[test]
-fn a_worker_stops_when_the_log_relay_takes_over() {
+fn the_log_relay_takes_over_only_from_workers_that_are_gone() {
     let stack = Stack::new();
     let mut worker = stack.walpost.with("SOURCE", "poll").start();
     let writers = Writers::start(&stack);
     writers.wait_for_more(500);
+    stack.walpost.fails(&["adopt"], 3, &["pass over their unpublished rows"]);
+    // A worker that misses its reports for 4 s counts as gone, as a slow machine could make this one.
+    stack.postgres.run("INSERT INTO walpost.worker (slot, name, state, seen) VALUES ('walpost', 'other', 'resting', 'infinity')");
+    for command in ["run", "check", "recover"] {
+        assert!(stack.walpost.fails(&[command], 3, &[]).contains("workers are polling"));
+    }
+    stack.postgres.run("DELETE FROM walpost.worker WHERE name = 'other'");
+    worker.freeze();
     let _relay = stack.walpost.with("AFTER_PUBLISH", "mark").start();
+    worker.thaw();
     worker.exits(3, &["keep the log for ever"]);
     drop(writers);
     stack.wait_for_marks();
@@ -70,6 +79,24 @@ fn rows_that_keep_left_unmarked_are_not_polled_again() {
     let _worker = poll.start();
     stack.postgres.wait_until("count(*) = 31 FROM outbox_event WHERE lease_owner = 'parked'");
     stack.kafka.configure_topic(&stack.topic, "max.message.bytes", "1000000");
+    stack.wait_for_marks();
+    assert_eq!(stack.verify(), 0);
+}
+
+#[test]
+fn rows_whose_parked_copies_were_dropped_are_polled_again() {
+    let stack = Stack::new();
+    stack.kafka.configure_topic(&stack.topic, "max.message.bytes", "50000");
+    let poll = stack.walpost.with("SOURCE", "poll");
+    let mut worker = poll.start();
+    stack.insert_sized(1, 60_000);
+    stack.insert_sized(1, 10);
+    stack.postgres.wait_until("count(*) = 2 FROM outbox_event WHERE lease_owner = 'parked'");
+    worker.stop();
+    poll.succeeds(&["drop", "--force"]);
+    stack.postgres.run("UPDATE outbox_event SET payload = '{}' WHERE seq = 1");
+    stack.insert_sized(1, 10);
+    let _worker = poll.start();
     stack.wait_for_marks();
     assert_eq!(stack.verify(), 0);
 }

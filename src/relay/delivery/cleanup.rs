@@ -12,7 +12,7 @@ use super::purge::Purge;
 use crate::backoff::Throttle;
 use crate::config::Config;
 use crate::error::{Error, Kind, Result};
-use crate::postgres::cleanup::Outbox;
+use crate::postgres::cleanup::{self, Outbox};
 use crate::postgres::link::{self, Link};
 use crate::postgres::settings::Settings;
 use crate::relay::tables;
@@ -194,6 +194,9 @@ impl<T> Cleanup<T> {
                 }
                 None
             }
+            Err(error) if cleanup::is_outdated(&error) => {
+                return Err(Error::outage("the outbox's or the archive's columns have changed"));
+            }
             outcome => Some(outcome.map_err(|error| error.context("cannot clean up the outbox"))?),
         };
         let first = rows.as_ref().map(|rows| rows.first());
@@ -231,7 +234,8 @@ async fn rehearse(link: &mut Link, table: &Outbox) -> Result<()> {
         Err(error) if error.is(link::LOCKED) => Ok(()),
         Err(error) if error.is("42P01") || error.is("42703") || error.kind() == Kind::Other => {
             let advice = "cannot clean up the outbox. Check the types of its status and published_at \
-                          columns, and that WALPOST_ARCHIVE_TABLE, which `walpost init` creates, has all its columns";
+                          columns. WALPOST_ARCHIVE_TABLE must exist (`walpost init` creates it), and be given \
+                          each column that the outbox gains";
             Err(error.context(advice).with_kind(Kind::Settings))
         }
         Err(error) => Err(error),

@@ -77,7 +77,7 @@ async fn inventory(leader: &Leader) -> Result<Inventory> {
     let (sql, slot) = (&leader.sql, &leader.slot);
     let (totals, queues, discarded) = tokio::try_join!(
         parked::count(sql, slot),
-        parked::queues(sql, slot),
+        parked::queues(sql, slot, &[]),
         parked::discarded(sql, slot),
     )?;
     Ok(Inventory { totals, queues, discarded })

@@ -61,11 +61,20 @@ async fn prepare(sql: &Sql, config: &Config) -> Result<Catalog> {
     let survey = Survey::take(sql, config).await?;
     survey.problems(config, None).into_iter().next().map_or(Ok(()), Err)?;
     if !survey.is_polled || !crew::exists(sql).await? {
-        let grants = tables::grants(config, &survey.catalog.table_names());
-        schema::apply(sql, &schema::missing_state(sql, true).await?, &grants).await?;
-        state::poll(sql, &config.names.slot, survey.record.is_some()).await?;
+        set_up(sql, config, &survey).await?;
     }
     Ok(survey.catalog)
+}
+
+/// Makes the workers' state, in place of a slot's record if there is one.
+pub async fn set_up(sql: &Sql, config: &Config, survey: &Survey) -> Result<()> {
+    let grants = tables::grants(config, &survey.catalog.table_names());
+    schema::apply(sql, &schema::missing_state(sql, true).await?, &grants).await?;
+    // The state that had their parked copies may have been dropped.
+    for table in survey.catalog.tables.iter().filter(|_| !survey.is_polled) {
+        sql.rows(&tables::queue(table, config)?.reclaim(), &[]).await?;
+    }
+    state::poll(sql, &config.names.slot, survey.record.is_some()).await
 }
 
 /// Fails if rows have a status that no claim would take, or this role may not lease them.

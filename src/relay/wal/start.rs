@@ -69,6 +69,7 @@ impl Primary {
                 "polling has taken over. Set WALPOST_SOURCE=poll, or start walpost again to go back to the log",
             ));
         }
+        survey.require_no_workers(&self.sql, config).await?;
         survey.require_fit(config, &self.walsender.system_id).map(|()| survey)
     }
 
