@@ -8,8 +8,7 @@ use crate::error::{Error, Result};
 use crate::postgres::reader::{Reader, Snapshot};
 use crate::postgres::slot::Slot;
 use crate::postgres::state::{self, Record};
-use crate::postgres::{catalog, schema};
-use crate::relay::survey::Survey;
+use crate::postgres::{catalog, crew, schema, server};
 use crate::relay::wal::start::Primary;
 use crate::relay::{self, Goal, tables};
 use crate::shutdown::Shutdown;
@@ -28,7 +27,7 @@ pub(super) async fn take_over(config: &Config) -> Result<(Primary, Option<Slot>,
             let slot = primary.slot(config).await?;
             if slot.as_ref().is_none_or(|slot| slot.active_pid.is_none()) {
                 let record = state::read(&primary.sql, name).await?;
-                return Ok((primary, slot, record.filter(|record| !record.source.polled)));
+                return Ok((primary, slot, record));
             }
         }
         if tokio::time::Instant::now() >= deadline {
@@ -69,11 +68,13 @@ pub async fn recover(config: &Config, recovery: &Recovery) -> Result<()> {
         return Ok(());
     }
 
-    let (mut primary, slot, record) = take_over(config).await?;
-    let survey = Survey::take(&primary.sql, config).await?;
-    survey.server.require_safe()?;
-    survey.require_no_workers(&primary.sql, config).await?;
+    let (mut primary, slot, mut record) = take_over(config).await?;
+    server::read(&primary.sql).await?.require_safe()?;
     let name = &config.names.slot;
+    // The workers' record says nothing of a slot.
+    if record.take_if(|record| record.source.polled).is_some() {
+        crew::require_stopped(&primary.sql, name).await?;
+    }
     let grants = tables::grants(config, &catalog.table_names());
     schema::apply(&primary.sql, &schema::mending(&catalog), &grants).await?;
     let had_publication = catalog.publication.is_some();
@@ -124,9 +125,8 @@ fn owed_backfill(record: Option<&Record>, table: &str) -> Option<Backfill> {
 
 pub async fn adopt(config: &Config) -> Result<()> {
     let (mut primary, slot, record) = take_over(config).await?;
-    let survey = Survey::take(&primary.sql, config).await?;
-    survey.server.require_safe()?;
-    if survey.is_polled {
+    server::read(&primary.sql).await?.require_safe()?;
+    if record.as_ref().is_some_and(|record| record.source.polled) {
         return Err(Error::operator(
             "these tables were polled, and adopting would pass over their unpublished rows. To go to \
              the log, stop the workers and start walpost with WALPOST_AFTER_PUBLISH=mark",
