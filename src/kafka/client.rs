@@ -6,7 +6,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::DeliveryResult;
 use rdkafka::producer::{BaseProducer, ProducerContext};
-use rdkafka::{ClientContext, Message};
+use rdkafka::{ClientContext, Message, Offset};
 use tokio::sync::Notify;
 
 pub type Client<T> = BaseProducer<Context<T>>;
@@ -33,11 +33,14 @@ impl<T> Default for News<T> {
 pub struct Context<T> {
     news: Mutex<News<T>>,
     pub wake: Arc<Notify>,
+    /// librdkafka takes a later batch's success as proof of an earlier one that failed. That is none
+    /// where the broker does not know the producer yet, so such records count as not delivered.
+    pub needs_own_answer: bool,
 }
 
 impl<T> Context<T> {
     pub fn new(wake: Arc<Notify>) -> Context<T> {
-        Context { news: Mutex::default(), wake }
+        Context { news: Mutex::default(), wake, needs_own_answer: false }
     }
 
     pub fn news(&self) -> MutexGuard<'_, News<T>> {
@@ -78,6 +81,13 @@ impl<T: Send + Sync> ProducerContext for Context<T> {
 
     fn delivery(&self, result: &DeliveryResult<'_>, ticket: usize) {
         let outcome = match result {
+            // Only the broker's own answer gives a record an offset.
+            Ok(message)
+                if self.needs_own_answer
+                    && Offset::from_raw(message.offset()) == Offset::Invalid =>
+            {
+                Err(RDKafkaErrorCode::Fail)
+            }
             Ok(message) => Ok(message.partition()),
             Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)),
         };

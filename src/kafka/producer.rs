@@ -64,8 +64,11 @@ impl<T: Send + Sync + 'static> Producer<T> {
                 config.set("enable.idempotence", "false").set("enable.gapless.guarantee", "false")
             }
         };
+        let mut context = Context::new(wake);
+        // A commit may be under way, and sending a record again after it would repeat that record.
+        context.needs_own_answer = !matches!(mode, Mode::Transactional { .. });
         let client: Client<T> =
-            config.create_with_context(Context::new(wake)).map_err(|error| match error {
+            config.create_with_context(context).map_err(|error| match error {
                 KafkaError::ClientCreation(why) => {
                     Error::refused(format!("the WALPOST_KAFKA_* settings do not work: {why}"))
                 }

@@ -309,3 +309,22 @@ fn fatal_and_unknown_producer_errors_park_nothing_and_lose_nothing() {
         crate::support::ledger::tally(&stack.postgres, "outbox_event", &mocked, &stack.topic);
     assert_eq!((tally.events, tally.lost, tally.invented), (120, 0, 0));
 }
+
+/// The mock checks no sequence numbers, like a broker that does not know the producer yet.
+#[test]
+fn a_failed_first_batch_is_sent_again_though_the_next_succeeds() {
+    let stack = Stack::new();
+    let mock = MockCluster::new(1).unwrap();
+    mock.create_topic(&stack.topic, 1, 1).unwrap();
+    mock.broker_round_trip_time(1, std::time::Duration::from_millis(200)).unwrap();
+    mock.request_errors(
+        RDKafkaApiKey::Produce,
+        &[RDKafkaRespErr::RD_KAFKA_RESP_ERR_NOT_ENOUGH_REPLICAS],
+    );
+    let walpost = stack.walpost.with("KAFKA_BOOTSTRAP_SERVERS", mock.bootstrap_servers());
+    let _relay = walpost.with("KAFKA_BATCH_NUM_MESSAGES", 1).start();
+    stack.postgres.wait_for_confirmation(&stack.insert(5));
+    let mocked = kafka::Kafka::at(mock.bootstrap_servers());
+    crate::support::ledger::tally(&stack.postgres, "outbox_event", &mocked, &stack.topic)
+        .assert_sound();
+}
