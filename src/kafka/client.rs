@@ -14,9 +14,14 @@ pub type Client<T> = BaseProducer<Context<T>>;
 /// The broker's answer for one record: the partition that took it, or why none did.
 pub type Outcome = Result<i32, RDKafkaErrorCode>;
 
+pub fn code_of(error: &KafkaError) -> RDKafkaErrorCode {
+    error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)
+}
+
 /// What librdkafka has said since it was last asked.
 pub struct News<T> {
     pub outcomes: Vec<(Box<T>, Outcome)>,
+    pub position: Option<Outcome>,
     pub trouble: Option<String>,
     /// The trouble is a broker's answer to these credentials or this trust store.
     pub refused: bool,
@@ -26,21 +31,18 @@ pub struct News<T> {
 
 impl<T> Default for News<T> {
     fn default() -> News<T> {
-        News { outcomes: Vec::new(), trouble: None, refused: false, fatal: false }
+        News { outcomes: Vec::new(), position: None, trouble: None, refused: false, fatal: false }
     }
 }
 
 pub struct Context<T> {
     news: Mutex<News<T>>,
     pub wake: Arc<Notify>,
-    /// librdkafka takes a later batch's success as proof of an earlier one that failed. That is none
-    /// where the broker does not know the producer yet, so such records count as not delivered.
-    pub needs_own_answer: bool,
 }
 
 impl<T> Context<T> {
     pub fn new(wake: Arc<Notify>) -> Context<T> {
-        Context { news: Mutex::default(), wake, needs_own_answer: false }
+        Context { news: Mutex::default(), wake }
     }
 
     pub fn news(&self) -> MutexGuard<'_, News<T>> {
@@ -76,22 +78,22 @@ impl<T: Send + Sync> ClientContext for Context<T> {
 }
 
 impl<T: Send + Sync> ProducerContext for Context<T> {
-    /// A `Box<T>`, or null for a position, whose failure fails its commit.
+    /// A `Box<T>`, or null for a position.
     type DeliveryOpaque = usize;
 
     fn delivery(&self, result: &DeliveryResult<'_>, ticket: usize) {
         let outcome = match result {
-            // Only the broker's own answer gives a record an offset.
-            Ok(message)
-                if self.needs_own_answer
-                    && Offset::from_raw(message.offset()) == Offset::Invalid =>
-            {
+            // librdkafka takes a later batch's success as proof of an earlier one that failed. That is
+            // none where the broker does not know the producer yet. Only its own answer has an offset.
+            Ok(message) if Offset::from_raw(message.offset()) == Offset::Invalid => {
                 Err(RDKafkaErrorCode::Fail)
             }
             Ok(message) => Ok(message.partition()),
-            Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)),
+            Err((error, _)) => Err(code_of(error)),
         };
-        if ticket != 0 {
+        if ticket == 0 {
+            self.news().position = Some(outcome);
+        } else {
             // SAFETY: `Producer::send` made it from a box, and each record is reported once.
             let ticket = unsafe { Box::from_raw(ticket as *mut T) };
             self.news().outcomes.push((ticket, outcome));

@@ -12,6 +12,7 @@ use rdkafka::producer::Producer as _;
 use super::client::{Client, Context};
 use super::producer::{Mode, Producer};
 use super::settings::Settings;
+use super::topics;
 use crate::error::{Error, Result};
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -75,6 +76,7 @@ impl Cluster {
         Some(match topic.error().map(RDKafkaErrorCode::from) {
             Some(RDKafkaErrorCode::TopicAuthorizationFailed) => Topic::Denied,
             Some(_) => Topic::Missing,
+            None if topics::denies_writes(self.client(), name)? => Topic::Denied,
             None => Topic::Found {
                 replicas: partitions.clone().map(|partition| partition.replicas().len()).min()?,
                 in_sync: partitions.map(|partition| partition.isr().len()).min()?,

@@ -59,7 +59,7 @@ pub fn provide(cluster: &Cluster, topic: &str) -> Result<()> {
     Err(unanswered(topic))
 }
 
-pub fn denied(topic: &str) -> Error {
+fn denied(topic: &str) -> Error {
     Error::operator(format!(
         "Kafka denies access to topic {topic}. Allow this user to read and write it"
     ))

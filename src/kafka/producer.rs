@@ -11,7 +11,7 @@ use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
-use super::client::{Client, Context};
+use super::client::{Client, Context, code_of};
 pub use super::client::{News, Outcome};
 use super::credentials;
 use super::settings::Settings;
@@ -43,6 +43,7 @@ pub struct Producer<T: Send + Sync + 'static> {
     in_flight: usize,
     has_refused: bool,
     has_looked_up: bool,
+    is_transactional: bool,
     credentials: AbortHandle,
     new_topics: Option<NewTopics>,
 }
@@ -64,11 +65,8 @@ impl<T: Send + Sync + 'static> Producer<T> {
                 config.set("enable.idempotence", "false").set("enable.gapless.guarantee", "false")
             }
         };
-        let mut context = Context::new(wake);
-        // A commit may be under way, and sending a record again after it would repeat that record.
-        context.needs_own_answer = !matches!(mode, Mode::Transactional { .. });
         let client: Client<T> =
-            config.create_with_context(context).map_err(|error| match error {
+            config.create_with_context(Context::new(wake)).map_err(|error| match error {
                 KafkaError::ClientCreation(why) => {
                     Error::refused(format!("the WALPOST_KAFKA_* settings do not work: {why}"))
                 }
@@ -100,6 +98,7 @@ impl<T: Send + Sync + 'static> Producer<T> {
             in_flight: 0,
             has_refused: false,
             has_looked_up: false,
+            is_transactional: matches!(mode, Mode::Transactional { .. }),
             credentials: tokio::spawn(refresh).abort_handle(),
             new_topics: settings.new_topics.clone(),
         })
@@ -153,7 +152,7 @@ impl<T: Send + Sync + 'static> Producer<T> {
         self.has_refused = true;
     }
 
-    /// The tickets that have not come back.
+    /// The records whose outcome has not come back.
     pub fn in_flight(&self) -> usize {
         self.in_flight
     }
@@ -163,10 +162,15 @@ impl<T: Send + Sync + 'static> Producer<T> {
         self.has_refused
     }
 
-    /// Returns whether it was taken.
-    pub fn send_position(&self, topic: &str, key: &[u8], position: &[u8]) -> bool {
+    /// One at a time. Its outcome too comes back from [`Producer::poll`].
+    pub fn send_position(&mut self, topic: &str, key: &[u8], position: &[u8]) {
+        self.in_flight += 1;
         let record = BaseRecord::with_opaque_to(topic, 0).partition(0).key(key).payload(position);
-        self.client().send(record).is_ok()
+        if let Err((error, _)) = self.client().send(record) {
+            let context = self.client().context();
+            context.news().position = Some(Err(code_of(&error)));
+            context.wake.notify_one();
+        }
     }
 
     pub fn call(&self, call: Call) -> impl Future<Output = Result<Answer>> + use<T> {
@@ -207,7 +211,7 @@ impl<T: Send + Sync + 'static> Producer<T> {
     pub fn poll(&mut self) -> News<T> {
         self.gather_news();
         let mut news = std::mem::take(&mut *self.client().context().news());
-        self.in_flight -= news.outcomes.len();
+        self.in_flight -= news.outcomes.len() + usize::from(news.position.is_some());
         self.has_refused = false;
         news.fatal = news.trouble.is_some() && self.client().client().fatal_error().is_some();
         news
@@ -224,11 +228,23 @@ impl<T: Send + Sync + 'static> Producer<T> {
         let create = self.new_topics.as_ref().map(|new| new.for_topic(topic));
         let (client, topic) = (self.client().clone(), topic.to_owned());
         let is_first = !std::mem::replace(&mut self.has_looked_up, true);
-        move || match topics::look_up(&client, &topic, create.as_ref()) {
+        let is_transactional = self.is_transactional;
+        move || {
+            let mut lookup = topics::look_up(&client, &topic, create.as_ref());
             // librdkafka asks for its producer id when metadata arrives, or else after 500 ms. The
             // first metadata closes the bootstrap connection, so it takes a second to save that wait.
-            Lookup::Found { .. } if is_first => topics::look_up(&client, &topic, None),
-            lookup => lookup,
+            if is_first && matches!(lookup, Lookup::Found { .. }) {
+                lookup = topics::look_up(&client, &topic, None);
+            }
+            if !(is_transactional && matches!(lookup, Lookup::Found { .. })) {
+                return lookup;
+            }
+            // A transactional producer does not survive finding this out by trying.
+            match topics::denies_writes(client.client(), &topic) {
+                Some(false) => lookup,
+                Some(true) => Lookup::Refused(topics::denied(&topic)),
+                None => Lookup::Unanswered,
+            }
         }
     }
 

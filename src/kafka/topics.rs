@@ -90,6 +90,42 @@ pub fn look_up<T: Send + Sync>(client: &Client<T>, topic: &str, new: Option<&New
     }
 }
 
+/// Blocks. Whether the cluster says that this user may see `topic` and not write it, if it answers.
+pub fn denies_writes<C: rdkafka::ClientContext>(
+    client: &rdkafka::client::Client<C>,
+    topic: &str,
+) -> Option<bool> {
+    use sys::rd_kafka_AclOperation_t::*;
+    use sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS;
+    let (handle, name) = (client.native_ptr(), CString::new(topic).ok()?);
+    // SAFETY: the client is alive. Each object made here is destroyed here, after its last use,
+    // and each list is read within the count that came with it.
+    unsafe {
+        let event = super::admin::ask(handle, DEADLINE, |queue| {
+            let names = sys::rd_kafka_TopicCollection_of_topic_names(&mut name.as_ptr(), 1);
+            let options = sys::rd_kafka_AdminOptions_new(handle, RD_KAFKA_ADMIN_OP_DESCRIBETOPICS);
+            sys::rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
+            sys::rd_kafka_DescribeTopics(handle, names, options, queue);
+            sys::rd_kafka_AdminOptions_destroy(options);
+            sys::rd_kafka_TopicCollection_destroy(names);
+        })?;
+        let (mut topics, mut count) = (0, 0);
+        let result = sys::rd_kafka_event_DescribeTopics_result(event);
+        let found = sys::rd_kafka_DescribeTopics_result_topics(result, &mut topics);
+        let rights = match topics {
+            0 => ptr::null(),
+            _ => sys::rd_kafka_TopicDescription_authorized_operations(*found, &mut count),
+        };
+        let has = |right| (0..count).any(|at| *rights.add(at) == right);
+        // A broker that does not list rights leaves out the one that it has just granted too.
+        let denies = has(RD_KAFKA_ACL_OPERATION_DESCRIBE)
+            && !has(RD_KAFKA_ACL_OPERATION_WRITE)
+            && !has(RD_KAFKA_ACL_OPERATION_ALL);
+        sys::rd_kafka_event_destroy(event);
+        Some(denies)
+    }
+}
+
 /// Uses the producer's own connections and credentials. rdkafka's admin client would open more.
 pub fn create<C: rdkafka::ClientContext>(
     client: &rdkafka::client::Client<C>,

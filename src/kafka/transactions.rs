@@ -13,8 +13,6 @@ use crate::error::{Error, Result};
 /// A call that times out can be resumed, so this only bounds how long one outlives its session.
 const ATTEMPT_MILLIS: i32 = 1_000;
 
-pub const DENIED: &str = "Kafka denies writing to a topic of the transaction";
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Call {
     /// Fences every earlier producer with this id, and settles the transaction that it left.
@@ -25,8 +23,6 @@ pub enum Call {
 
 pub enum Answer {
     Done,
-    /// The abort is done, and it was a denied topic that had spoiled the transaction.
-    AbortedForDenial,
     /// Nothing of the transaction will be seen. It must be aborted, and then another may begin.
     MustAbort(String),
     Unanswered(String),
@@ -42,12 +38,18 @@ pub async fn attempt<T: Send + Sync + 'static>(
         // SAFETY: the client is alive, and `answer` takes each error over.
         unsafe {
             // In a spoiled transaction every other call fails with the cause.
-            let is_denial = call == Call::Abort && {
+            if call == Call::Abort {
                 let refusal = sys::rd_kafka_begin_transaction(handle);
                 let code = Code::from(sys::rd_kafka_error_code(refusal));
                 sys::rd_kafka_error_destroy(refusal);
-                code == Code::TopicAuthorizationFailed
-            };
+                // The broker has then begun none, and its refusal to abort ends the producer.
+                if code == Code::TopicAuthorizationFailed {
+                    return Err(Error::outage(
+                        "Kafka denies writing to a topic. Allow this user to write the topics of \
+                         the events and the positions",
+                    ));
+                }
+            }
             let outcome = answer(
                 call,
                 match call {
@@ -58,10 +60,7 @@ pub async fn attempt<T: Send + Sync + 'static>(
             );
             // The broker hears of a transaction only with its first record, so one is always open.
             match outcome {
-                Ok(Answer::Done) => match answer(call, sys::rd_kafka_begin_transaction(handle))? {
-                    Answer::Done if is_denial => Ok(Answer::AbortedForDenial),
-                    begun => Ok(begun),
-                },
+                Ok(Answer::Done) => answer(call, sys::rd_kafka_begin_transaction(handle)),
                 other => other,
             }
         }
@@ -100,7 +99,6 @@ unsafe fn answer(call: Call, error: *mut sys::rd_kafka_error_t) -> Result<Answer
         Code::InvalidTransactionTimeout => Err(Error::settings(
             "the brokers' transaction.max.timeout.ms is below walpost's. Lower WALPOST_KAFKA_TRANSACTION_TIMEOUT_MS",
         )),
-        Code::TopicAuthorizationFailed if must_abort => Ok(Answer::MustAbort(DENIED.to_owned())),
         _ if must_abort => Ok(Answer::MustAbort(text)),
         _ if may_retry => Ok(Answer::Unanswered(text)),
         _ => Err(Error::outage(format!("Kafka ended this instance's transactions: {text}"))),

@@ -6,6 +6,7 @@
 //!    behind it for their sequence numbers.
 //! 2. A broker that has not yet stored a batch of this producer in a partition accepts any sequence
 //!    number. So until a key's partition is known to have one, that key has one record in flight.
+//!    A transaction needs no such care, since it is aborted unless every batch is acknowledged.
 //! 3. Anything but a plain send waits until the topic has nothing in flight. An event is therefore
 //!    rejected only after every earlier one has its verdict.
 
@@ -26,6 +27,8 @@ pub struct Pending<T> {
     pub order: u64,
     pub lane: usize,
     pub key_hash: Option<u64>,
+    /// For rule 2: the same for records whose order in a partition matters.
+    pub path: Option<u64>,
     /// Set by a column, not by the key.
     pub partition: Option<i32>,
     /// Its share of the limit on what is in flight.
@@ -44,13 +47,6 @@ pub struct Pending<T> {
 impl<T> crate::kafka::producer::Ticket for Pending<T> {
     fn topic_number(&self) -> usize {
         self.lane
-    }
-}
-
-impl<T> Pending<T> {
-    /// The same for records whose order in a partition matters.
-    pub fn path(&self) -> Option<u64> {
-        Some(self.key_hash? ^ self.partition.map_or(0, |partition| partition as u64 + 1))
     }
 }
 
@@ -88,8 +84,6 @@ pub struct Lane<T> {
     /// `None` until the topic is found.
     partitions: Option<usize>,
     proofs: Proofs,
-    /// Those of the transactional producer that is resting.
-    resting_proofs: Proofs,
     /// Writes were denied, which no lookup shows.
     denied: bool,
     refused_since: Option<Instant>,
@@ -107,7 +101,6 @@ impl<T> Lane<T> {
             asking: false,
             partitions: None,
             proofs: Proofs::default(),
-            resting_proofs: Proofs::default(),
             denied: false,
             refused_since: None,
             retry_at: None,
@@ -126,7 +119,7 @@ impl<T> Lane<T> {
             }
             Some(_) if next.suspect || self.denied => Step::Try,
             Some(_) if self.is_proven() => return Step::Send,
-            Some(_) => match next.path().and_then(|key| self.proofs.keys.get(&key)) {
+            Some(_) => match next.path.and_then(|key| self.proofs.keys.get(&key)) {
                 Some(false) => return Step::Wait,
                 _ => return Step::Send,
             },
@@ -183,11 +176,7 @@ impl<T> Lane<T> {
 
     /// For a new producer, of which no broker knows anything.
     pub fn forget_proofs(&mut self) {
-        (self.proofs, self.resting_proofs) = Default::default();
-    }
-
-    pub fn swap_producers(&mut self) {
-        std::mem::swap(&mut self.proofs, &mut self.resting_proofs);
+        self.proofs = Proofs::default();
     }
 
     pub fn forget_topic(&mut self) {

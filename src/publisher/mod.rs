@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 use self::lane::{Gate, Lane, Pending, Step};
 use self::outcomes::{Health, Recovery};
 pub use self::transaction::Identity;
-use self::transaction::Transaction;
+use self::transaction::{TURNS, Transaction};
 use crate::error::Result;
 use crate::kafka::producer::{Mode, Producer};
 use crate::kafka::topics::Lookup;
@@ -115,8 +115,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             Producer::new(&settings.kafka, mode, wake.clone())
         };
         let id = |suffix| identity.as_ref().map(|identity| format!("{}.{suffix}", identity.id));
-        let ordered = producer(id("a"))?;
-        let resting = id("b").map(|id| producer(Some(id))).transpose()?;
+        let [first, others @ ..] = TURNS.map(id);
+        let ordered = producer(first)?;
+        let resting = others.into_iter().filter(Option::is_some).map(producer);
+        let resting = resting.collect::<Result<_>>()?;
         Ok(Publisher {
             router: Router::default(),
             hasher: RandomState::new(),
@@ -125,9 +127,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             backed_up: BTreeSet::new(),
             lanes_expire: Instant::now() + TOPIC_LIFETIME,
             ordered,
-            transaction: identity
-                .zip(resting)
-                .map(|(identity, resting)| Transaction::new(identity, resting)),
+            transaction: identity.map(|identity| Transaction::new(identity, resting)),
             batch_bytes,
             max_record_bytes: settings.kafka.max_record_bytes(),
             recovery: Recovery::default(),
@@ -154,7 +154,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     /// Every submitted event's verdict has been taken.
     pub fn is_idle(&self) -> bool {
-        self.events == 0 && self.verdicts.is_empty()
+        self.events == 0 && self.verdicts.is_empty() && !self.is_committing()
     }
 
     pub fn lessons(&self) -> Lessons {
@@ -170,7 +170,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     fn may_send(&self) -> bool {
         !self.recovery.is_active()
             && !self.ordered.has_refused()
-            && self.transaction.as_ref().is_none_or(|t| !t.call.is_running() && t.trial.is_none())
+            && self.transaction.as_ref().is_none_or(Transaction::takes_events)
     }
 
     pub fn next_verdict(&mut self) -> Option<Verdict<T>> {
@@ -208,13 +208,17 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let tally = *self
             .last_tally
             .insert(same_type.unwrap_or_else(|| METRICS.tally_of(record.event_type())));
+        let key_hash = record.key().map(|key| self.hasher.hash_one(key));
+        let partition = record.partition();
+        let path = key_hash.map(|key| key ^ partition.map_or(0, |number| number as u64 + 1));
         let pending = Box::new(Pending {
             ticket,
             event: event.clone(),
             order: self.submitted,
             lane: index,
-            key_hash: record.key().map(|key| self.hasher.hash_one(key)),
-            partition: record.partition(),
+            key_hash,
+            path: path.filter(|_| self.transaction.is_none()),
+            partition,
             bytes: weight(&event),
             record_bytes,
             tally,
@@ -230,7 +234,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         if !lane.waiting.is_empty() {
             lane.waiting.push_back(pending);
         } else if may_send && lane.step(&pending) == Step::Send {
-            lane.sent(pending.path());
+            lane.sent(pending.path);
             self.ordered.send(record, pending);
         } else {
             lane.waiting.push_back(pending);
@@ -290,13 +294,13 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         };
         let call = async {
             match &mut self.transaction {
-                Some(transaction) => transaction.call.finished().await,
+                Some(transaction) => transaction.answered().await,
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
             biased;
-            (call, answer) = call => self.take_answer(call, answer?),
+            (call, answer) = call => self.take_answer(call, answer?)?,
             () = self.wake.notified() => {}
             Some(Ok((index, lookup))) = self.lookups.join_next() => self.take_lookup(index, lookup),
             () = timer => {}
@@ -331,16 +335,11 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         {
             match lane.step(&next) {
                 Step::Send if may_send => {
-                    lane.sent(next.path());
+                    lane.sent(next.path);
                     self.ordered.send(self.router.route(&next.event.clone()), next);
                 }
                 // Outside the transaction, a trial that succeeds would be seen twice.
-                Step::Try
-                    if may_send && self.transaction.is_some() && self.ordered.in_flight() == 0 =>
-                {
-                    self.transaction
-                        .iter_mut()
-                        .for_each(|transaction| transaction.trial = Some(index));
+                Step::Try if may_send && self.transaction.is_some() => {
                     lane.ask();
                     next.is_on_trial = true;
                     self.ordered.send(self.router.route(&next.event.clone()), next);

@@ -75,6 +75,11 @@ impl Health {
         self.trouble = Some(trouble);
     }
 
+    /// For what may only follow from an earlier trouble.
+    pub fn note_first(&mut self, trouble: String) {
+        self.trouble.get_or_insert(trouble);
+    }
+
     pub fn progressed(&mut self) {
         self.waiting_since = None;
     }
@@ -145,12 +150,9 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             if outcome.is_err() {
                 self.recovery.begin();
             }
-            // The abort shows whether a recall was this topic's doing.
-            if outcome.map_err(Failure::from) != Err(Failure::Blameless) {
-                self.transaction.iter_mut().for_each(|transaction| transaction.trial = None);
-            }
         }
-        self.conclude_commit();
+        news.position.into_iter().for_each(|outcome| self.take_position(outcome));
+        self.commit_if_acknowledged();
         if let Some(mut news) = self.trial.as_mut().map(Producer::poll) {
             self.health.hear(&mut news)?;
             for (pending, outcome) in news.outcomes {
@@ -183,7 +185,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let lane = &mut self.lanes[pending.lane];
         let code = match outcome {
             Ok(partition) => {
-                lane.acknowledged(pending.path(), partition);
+                lane.acknowledged(pending.path, partition);
                 return self.acknowledge(*pending);
             }
             Err(code) => code,
@@ -193,9 +195,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             Failure::TooLarge | Failure::Rejected => pending.suspect = true,
             Failure::TopicMissing => lane.forget_topic(),
             Failure::TopicDenied => lane.deny(),
-            Failure::Blameless => {
-                self.health.trouble = self.health.trouble.take().or(Some(code.to_string()))
-            }
+            Failure::Blameless => self.health.note_first(code.to_string()),
         }
         self.backed_up.insert(pending.lane);
         lane.returned(pending);
@@ -237,7 +237,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         }
     }
 
-    pub(super) fn take_denial(&mut self, index: usize, now: Instant) {
+    fn take_denial(&mut self, index: usize, now: Instant) {
         self.lanes[index].deny();
         self.take_refusal(index, topics::denied(&self.lanes[index].topic), now);
     }
@@ -280,7 +280,6 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let Some(since) = self.recovery.since else { return Ok(()) };
         if self.transaction.is_some() {
             if self.start_over(now - since >= self.recovery.pause) {
-                self.lanes.iter_mut().for_each(Lane::forget_proofs);
                 self.recovery.since = None;
             }
         } else if self.ordered.in_flight() > 0 {

@@ -1,20 +1,25 @@
 //! The publisher's side of exactly-once delivery: acknowledgements count only at the commit.
 //!
-//! One rejected record spoils a whole Kafka transaction. It is then aborted, and the events that had
+//! A commit is asked for only when the broker has itself acknowledged every record and the position.
+//! Any other outcome spoils the whole Kafka transaction. It is then aborted, and the events that had
 //! been acknowledged in it go back to their lanes.
 //!
-//! Two producers take turns. A broker finishes a commit after it has answered, and librdkafka waits a
-//! fixed 20 ms if it meets that with the next transaction. Order holds, since one sends only once the
-//! other has committed.
+//! Producers take turns, so one fills its transaction while another commits. Order holds, since each
+//! sends only once the one before has all its records in the log, and commits only after that one has.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::Publisher;
-use super::lane::{Lane, Pending};
+use super::lane::Pending;
 use crate::error::{Error, Result};
-use crate::kafka::producer::Producer;
+use crate::kafka::producer::{Outcome, Producer};
 use crate::kafka::transactions::{Answer, Call};
 use crate::task::Task;
+
+/// How the transactional ids end. A broker finishes a commit after it has answered, and librdkafka
+/// waits a fixed 20 ms if it meets that with the next transaction, so each producer rests for a turn.
+pub const TURNS: [&str; 3] = ["a", "b", "c"];
 
 /// Where the transactions' positions go.
 #[derive(Clone)]
@@ -24,34 +29,62 @@ pub struct Identity {
     pub topic: String,
 }
 
+/// How far the open transaction's position has got. No event follows it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Closing {
+    Unsent,
+    Sent,
+    Acknowledged,
+}
+
 pub struct Transaction<T: Send + Sync + 'static> {
-    pub resting: Producer<Pending<T>>,
-    pub identity: Identity,
+    /// The other producers, in the order of their turns. The last may be committing.
+    resting: VecDeque<Producer<Pending<T>>>,
+    identity: Identity,
     pub acknowledged: Vec<Pending<T>>,
-    pub call: Task<(Call, Result<Answer>)>,
-    /// Whether the last commit took effect, until that is asked.
+    closing: Closing,
+    /// Whether the last closed transaction went on to its commit, until that is asked.
     outcome: Option<bool>,
+    commit: Task<Result<Answer>>,
+    committing: Vec<Pending<T>>,
+    abort: Task<Result<Answer>>,
     /// The broker has answered so, and the publisher has not acted on it yet.
-    is_committed: bool,
     is_aborted: bool,
-    /// The lane whose trial is out, or was recalled. Nothing else is sent beside a trial, because a
-    /// broker that denies a topic fails the whole transaction, and librdkafka does not say which.
-    pub trial: Option<usize>,
     last_progress: Instant,
 }
 
 impl<T: Send + Sync + 'static> Transaction<T> {
-    pub fn new(identity: Identity, resting: Producer<Pending<T>>) -> Transaction<T> {
+    pub fn new(identity: Identity, resting: VecDeque<Producer<Pending<T>>>) -> Transaction<T> {
         Transaction {
             resting,
             identity,
             acknowledged: Vec::new(),
-            call: Task::default(),
+            closing: Closing::Unsent,
             outcome: None,
-            is_committed: false,
+            commit: Task::default(),
+            committing: Vec::new(),
+            abort: Task::default(),
             is_aborted: false,
-            trial: None,
             last_progress: Instant::now(),
+        }
+    }
+
+    pub fn takes_events(&self) -> bool {
+        self.closing == Closing::Unsent
+    }
+
+    /// Cancel-safe.
+    pub async fn answered(&mut self) -> (Call, Result<Answer>) {
+        tokio::select! {
+            biased;
+            answer = self.commit.finished() => (Call::Commit, answer),
+            answer = self.abort.finished() => (Call::Abort, answer),
+        }
+    }
+
+    fn ask_for_commit(&mut self) {
+        if let Some(producer) = self.resting.back() {
+            self.commit.start(producer.call(Call::Commit));
         }
     }
 }
@@ -60,8 +93,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     /// Spares [`Publisher::fence`] a wait. It would have a broker create the position topic.
     pub async fn greet(&mut self) {
         let Some(Transaction { resting, identity, .. }) = &mut self.transaction else { return };
-        let lookups = [&mut self.ordered, resting]
-            .map(|producer| tokio::task::spawn_blocking(producer.lookup(&identity.topic)));
+        let producers = resting.iter_mut().chain([&mut self.ordered]);
+        let lookups: Vec<_> = producers
+            .map(|each| tokio::task::spawn_blocking(each.lookup(&identity.topic)))
+            .collect();
         for lookup in lookups {
             let _ = lookup.await;
         }
@@ -70,15 +105,15 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     /// Shuts out every earlier instance. It must come before the first event.
     pub async fn fence(&mut self) -> Result<()> {
         let Some(transaction) = &self.transaction else { return Ok(()) };
-        let init = async |producer: &Producer<Pending<T>>| match producer.call(Call::Init).await? {
-            Answer::Done | Answer::AbortedForDenial => Ok(()),
+        let producers = transaction.resting.iter().chain([&self.ordered]);
+        let calls: tokio::task::JoinSet<_> = producers.map(|each| each.call(Call::Init)).collect();
+        calls.join_all().await.into_iter().try_for_each(|answer| match answer? {
+            Answer::Done => Ok(()),
             Answer::MustAbort(why) | Answer::Unanswered(why) => Err(Error::outage(format!(
                 "Kafka does not begin transactions yet ({why}). With fewer than three brokers, \
                      lower their transaction.state.log.replication.factor and transaction.state.log.min.isr"
             ))),
-        };
-        let (first, second) = tokio::join!(init(&self.ordered), init(&transaction.resting));
-        first.and(second)
+        })
     }
 
     /// Every event has left for the broker, or is rejected.
@@ -86,32 +121,29 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.may_send() && self.backed_up.iter().all(|&index| self.lanes[index].waiting.is_empty())
     }
 
-    /// The events of the open transaction, once the broker has acknowledged them all.
+    /// The events of the open transaction, once the broker has acknowledged them all, and every
+    /// earlier transaction has committed.
     pub fn all_acknowledged(&self) -> Option<&[Pending<T>]> {
-        let transaction = self
-            .transaction
-            .as_ref()
-            .filter(|_| self.is_sent() && self.ordered.in_flight() == 0)?;
-        Some(&transaction.acknowledged)
+        let is_all = self.is_sent() && self.ordered.in_flight() == 0 && !self.is_committing();
+        self.transaction.as_ref().filter(|_| is_all).map(|open| &open.acknowledged[..])
     }
 
-    /// Commits what [`Publisher::is_sent`], together with `position`.
-    pub fn commit(&mut self, position: &[u8]) {
-        let Some(transaction) = &self.transaction else { return };
-        let Identity { id, topic } = transaction.identity.clone();
-        if self.ordered.send_position(&topic, id.as_bytes(), position) {
-            self.start_call(Call::Commit);
-        } else {
-            self.take_answer(
-                Call::Commit,
-                Answer::MustAbort(format!("topic {topic} takes no position")),
-            );
-        }
+    /// Has what [`Publisher::is_sent`] committed, together with `position`.
+    pub fn close_transaction(&mut self, position: &[u8]) {
+        let Some(transaction) = &mut self.transaction else { return };
+        let Identity { id, topic } = &transaction.identity;
+        self.ordered.send_position(topic, id.as_bytes(), position);
+        transaction.closing = Closing::Sent;
     }
 
-    /// True if the commit took effect. If false, the events are being sent again.
-    pub fn take_commit(&mut self) -> Option<bool> {
+    /// True once the closed transaction is being committed, and the next takes events. If that
+    /// commit fails, so does the publisher. False if it was aborted, and its events are sent again.
+    pub fn take_closing(&mut self) -> Option<bool> {
         self.transaction.as_mut()?.outcome.take()
+    }
+
+    pub fn is_committing(&self) -> bool {
+        self.transaction.as_ref().is_some_and(|transaction| transaction.commit.is_running())
     }
 
     /// Spares consumers the wait for the open transaction's timeout.
@@ -121,7 +153,8 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         }
         self.recovery.begin_for_good();
         let abort = async {
-            while self.transaction.as_ref().is_some_and(|transaction| !transaction.is_aborted) {
+            while self.transaction.as_ref().is_some_and(|t| !t.is_aborted || t.commit.is_running())
+            {
                 self.advance()?;
                 self.ready().await?;
             }
@@ -130,51 +163,54 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let _ = tokio::time::timeout(Duration::from_secs(2), abort).await;
     }
 
-    fn start_call(&mut self, call: Call) {
-        let attempt = self.ordered.call(call);
-        if let Some(transaction) = &mut self.transaction {
-            transaction.call.start(async move { (call, attempt.await) });
+    pub(super) fn take_answer(&mut self, call: Call, answer: Answer) -> Result<()> {
+        let Some(transaction) = &mut self.transaction else { return Ok(()) };
+        match (call, answer) {
+            (Call::Commit, Answer::Done) => {
+                let committed = std::mem::take(&mut transaction.committing);
+                self.read_clock();
+                committed.into_iter().for_each(|pending| self.pronounce_acknowledged(pending));
+            }
+            (Call::Commit, Answer::Unanswered(why)) => {
+                self.health.note(why);
+                transaction.ask_for_commit();
+            }
+            // Later events may be out already, so it takes a new session, which fences them off.
+            (Call::Commit, Answer::MustAbort(why)) => {
+                return Err(Error::outage(format!("Kafka did not commit: {why}")));
+            }
+            (_, Answer::Done) => transaction.is_aborted = true,
+            (_, Answer::MustAbort(why) | Answer::Unanswered(why)) => self.health.note(why),
         }
+        Ok(())
     }
 
-    pub(super) fn take_answer(&mut self, call: Call, answer: Answer) {
+    pub(super) fn take_position(&mut self, outcome: Outcome) {
         let Some(transaction) = &mut self.transaction else { return };
-        match (call, answer) {
-            (Call::Commit, Answer::Done) => transaction.is_committed = true,
-            (_, Answer::Done) => (transaction.is_aborted, transaction.trial) = (true, None),
-            (_, Answer::AbortedForDenial) => {
-                transaction.is_aborted = true;
-                match transaction.trial.take() {
-                    Some(index) => self.take_denial(index, Instant::now()),
-                    None => self.backed_up.iter().for_each(|&index| self.lanes[index].deny()),
-                }
-            }
-            (Call::Commit, Answer::MustAbort(why)) => {
-                transaction.outcome = Some(false);
-                self.health.note(why);
+        match outcome {
+            Ok(_) => transaction.closing = Closing::Acknowledged,
+            Err(code) => {
+                self.health.note_first(format!("topic {}: {code}", transaction.identity.topic));
                 self.recovery.begin();
             }
-            (_, Answer::MustAbort(why) | Answer::Unanswered(why)) => {
-                self.health.note(why);
-                self.start_call(call);
-            }
         }
     }
 
-    /// Call it after the delivery reports are read, which all come before the commit's answer.
-    pub(super) fn conclude_commit(&mut self) {
-        let Some(transaction) = self.transaction.as_mut().filter(|t| t.is_committed) else {
-            return;
+    /// Starts the commit if it is due, and gives the next producer its turn.
+    pub(super) fn commit_if_acknowledged(&mut self) {
+        let is_sound = !self.recovery.is_active() && self.ordered.in_flight() == 0;
+        let is_due = |t: &&mut Transaction<T>| {
+            is_sound && t.closing == Closing::Acknowledged && !t.commit.is_running()
         };
-        (transaction.is_committed, transaction.outcome) = (false, Some(true));
-        std::mem::swap(&mut self.ordered, &mut transaction.resting);
-        self.lanes.iter_mut().for_each(Lane::swap_producers);
+        let Some(transaction) = self.transaction.as_mut().filter(is_due) else { return };
+        let Some(next) = transaction.resting.pop_front() else { return };
+        transaction.resting.push_back(std::mem::replace(&mut self.ordered, next));
+        transaction.committing = std::mem::take(&mut transaction.acknowledged);
+        (transaction.closing, transaction.outcome) = (Closing::Unsent, Some(true));
+        transaction.ask_for_commit();
         self.ordered.forget_passing_trouble();
         // What else it has heard while resting would not wake anyone again.
         self.wake.notify_one();
-        for pending in std::mem::take(&mut transaction.acknowledged) {
-            self.pronounce_acknowledged(pending);
-        }
     }
 
     /// librdkafka retries a deleted topic's partitions until fresh metadata shows that it is gone.
@@ -194,16 +230,19 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     /// Aborts, and returns true once the transaction's events are back in their lanes.
     pub(super) fn start_over(&mut self, may_resume: bool) -> bool {
-        let Some(transaction) = self.transaction.as_mut().filter(|t| !t.call.is_running()) else {
+        let Some(transaction) = self.transaction.as_mut().filter(|t| !t.abort.is_running()) else {
             return false;
         };
         if !transaction.is_aborted {
-            self.start_call(Call::Abort);
+            transaction.abort.start(self.ordered.call(Call::Abort));
             return false;
         } else if self.ordered.in_flight() > 0 || !may_resume {
             return false;
         }
         transaction.is_aborted = false;
+        if std::mem::replace(&mut transaction.closing, Closing::Unsent) != Closing::Unsent {
+            transaction.outcome = Some(false);
+        }
         for pending in transaction.acknowledged.drain(..) {
             self.bytes += pending.bytes;
             self.backed_up.insert(pending.lane);

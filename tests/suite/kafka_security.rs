@@ -192,22 +192,34 @@ fn events_of_a_denied_topic_are_parked() {
     stack.kafka.create_topic("walpost.positions", 1, &[("cleanup.policy", "compact")]);
     walpost.fails(&[], 3, &["walpost.positions", "read and write"]);
     stack.kafka.allow("relay", "READ", "walpost.positions");
-    walpost.fails(&[], 3, &["WALPOST_TRANSACTION_PREFIX"]);
-    stack.kafka.allow("relay", "TRANSACT", "walpost");
     walpost.fails(&[], 3, &["walpost.positions", "read and write"]);
     stack.kafka.allow("relay", "WRITE", "walpost.positions");
+    walpost.fails(&[], 3, &["WALPOST_TRANSACTION_PREFIX"]);
+    stack.kafka.allow("relay", "TRANSACT", "walpost");
     works(&stack, &walpost);
 
     let (kind, topic) = (format!("{}x", stack.kind), format!("{}x", stack.topic));
     stack.kafka.create_topic(&topic, 1, &[]);
     stack.kafka.allow("relay", "DESCRIBE", &topic);
-    let _relay = walpost.start();
+    let mut relay = walpost.start();
     let insert = stack.insert_sql("outbox_event", 10);
-    stack.postgres.run(&(insert.replace(&stack.kind, &kind) + &insert));
+    let denied = insert.replace(&stack.kind, &kind);
+    stack.postgres.run(&denied);
     stack.wait_for_parked(10);
+    stack.postgres.run(&(denied + &insert));
+    stack.wait_for_parked(20);
+    let report = walpost.fails(&["check"], 3, &[]);
+    assert!(report.contains(&format!("denies access to topic {topic}")), "{report}");
     stack.kafka.allow("relay", "WRITE", &topic);
     stack.wait_for_parked(0);
-    assert_eq!(stack.kafka.records(&topic, 10).len(), 10);
+    assert_eq!(stack.kafka.records(&topic, 20).len(), 20);
+
+    // The right is taken away from a relay that has used it.
+    stack.kafka.deny("relay", "WRITE", &topic);
+    crate::support::wait_until("the denial", || walpost.spawn(&["check"]).wait() != 0);
+    stack.postgres.run(&insert.replace(&stack.kind, &kind));
+    stack.wait_for_parked(10);
+    relay.wait_for_log("Kafka denies writing to a topic");
     assert_eq!(
         stack.tally(&format!("outbox_event WHERE aggregate_type <> '{kind}'")).assert_sound(),
         0

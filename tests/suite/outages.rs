@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::support::kafka::{self, Kafka, Options};
 use crate::support::postgres::Postgres;
+use crate::support::process::free_port;
 use crate::support::proxy::Proxy;
 use crate::support::stack::Stack;
 use crate::support::writers::Writers;
@@ -199,4 +200,30 @@ fn the_databases_own_timeouts_and_a_long_table_lock_do_not_disturb_the_relay() {
     drop(migration);
     assert_eq!(stack.verify(), 0);
     assert!(!relay.stop().contains("retrying"));
+}
+
+/// A broker takes any sequence number from a producer that it does not know yet.
+#[test]
+fn a_failed_first_batch_is_sent_again_though_the_next_succeeds() {
+    let port = free_port();
+    // The delay has the second batch leave before the first is answered.
+    let proxy = Proxy::delayed(port, Duration::from_millis(20));
+    let listeners = &[("PROXIED", "PLAINTEXT", port, proxy.port)];
+    let kafka = Arc::new(Kafka::start_with(&Options { listeners, ..Options::default() }));
+    let duplicates = |delivery| {
+        let stack = Stack::bare(Postgres::start(), kafka.clone());
+        stack.postgres.run(include_str!("../../sql/outbox.sql"));
+        kafka.create_topic(&stack.topic, 1, &[]);
+        let walpost = (stack.walpost.with("DELIVERY", delivery))
+            .with("KAFKA_BOOTSTRAP_SERVERS", format!("127.0.0.1:{}", proxy.port))
+            .with("KAFKA_BATCH_NUM_MESSAGES", 1);
+        let _relay = walpost.start();
+        // An unknown topic is an error that passes.
+        proxy.misspell_once(&stack.topic, "Placed");
+        stack.postgres.wait_for_confirmation(&stack.insert(30));
+        assert!(proxy.has_misspelled());
+        stack.verify()
+    };
+    duplicates("at-least-once");
+    assert_eq!(duplicates("exactly-once"), 0);
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rdkafka::admin::{
     AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
 };
+use rdkafka::bindings::rd_kafka_AclPermissionType_t as Permission;
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::Headers;
@@ -220,8 +221,17 @@ impl Kafka {
         results.unwrap().remove(0).unwrap();
     }
 
-    /// Adds an ACL, for which rdkafka has no safe call. `TRANSACT` is on a prefix of transactional ids.
+    /// `TRANSACT` is on a prefix of transactional ids.
     pub fn allow(&self, user: &str, operation: &str, topic: &str) {
+        self.add_acl(Permission::RD_KAFKA_ACL_PERMISSION_TYPE_ALLOW, user, operation, topic);
+    }
+
+    pub fn deny(&self, user: &str, operation: &str, topic: &str) {
+        self.add_acl(Permission::RD_KAFKA_ACL_PERMISSION_TYPE_DENY, user, operation, topic);
+    }
+
+    /// rdkafka has no safe call for this.
+    fn add_acl(&self, permission: Permission, user: &str, operation: &str, topic: &str) {
         use rdkafka::bindings::{rd_kafka_AclOperation_t as Operation, *};
         use {rd_kafka_ResourcePatternType_t::*, rd_kafka_ResourceType_t::*};
         let (resource, pattern) = match operation {
@@ -246,7 +256,7 @@ impl Kafka {
                 user.as_ptr(),
                 c"*".as_ptr(),
                 operation,
-                rd_kafka_AclPermissionType_t::RD_KAFKA_ACL_PERMISSION_TYPE_ALLOW,
+                permission,
                 std::ptr::null_mut(),
                 0,
             );

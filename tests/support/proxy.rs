@@ -15,12 +15,25 @@ struct Link {
     ends: Vec<TcpStream>,
 }
 
+struct Misspelling {
+    word: String,
+    beside: String,
+}
+
+impl Misspelling {
+    fn apply(&self, bytes: &mut [u8]) -> bool {
+        let find = |text: &str| bytes.windows(text.len()).position(|at| at == text.as_bytes());
+        find(&self.beside).and(find(&self.word)).inspect(|&at| bytes[at] += 1).is_some()
+    }
+}
+
 #[derive(Default)]
 struct Shared {
     target: AtomicU16,
     /// In each direction.
     delay: Duration,
     drop_answers: AtomicBool,
+    misspelling: Mutex<Option<Misspelling>>,
     links: Mutex<Vec<Arc<Link>>>,
 }
 
@@ -73,6 +86,16 @@ impl Proxy {
         self.shared.drop_answers.store(drop, SeqCst);
     }
 
+    /// Changes a letter of `word` in the next bytes that hold both texts.
+    pub fn misspell_once(&self, word: &str, beside: &str) {
+        let misspelling = Misspelling { word: word.to_owned(), beside: beside.to_owned() };
+        *self.shared.misspelling.lock().unwrap() = Some(misspelling);
+    }
+
+    pub fn has_misspelled(&self) -> bool {
+        self.shared.misspelling.lock().unwrap().is_none()
+    }
+
     pub fn redirect(&self, target: u16) {
         self.shared.target.store(target, SeqCst);
         self.cut();
@@ -89,6 +112,7 @@ fn carry(shared: Arc<Shared>, link: Arc<Link>, from: usize) {
         };
         let mut buffer = vec![0; 64 * 1024];
         while let Ok(count @ 1..) = source.read(&mut buffer) {
+            shared.misspelling.lock().unwrap().take_if(|fault| fault.apply(&mut buffer[..count]));
             let lost = link.dead.load(SeqCst) || (from == 1 && shared.drop_answers.load(SeqCst));
             if !lost && to.write_all(&buffer[..count]).is_err() {
                 break;

@@ -1,7 +1,8 @@
 //! Exactly-once delivery: which events make one Kafka transaction, and the position that it carries.
 //!
 //! A batch is *open* to events until it is sealed, which happens between Postgres transactions unless
-//! one is too large. Then its rejected events are staged, it commits, and the next opens.
+//! one is too large. Then its rejected events are staged and its position is sent. The next opens
+//! while it commits, or afterwards if anything was staged.
 
 use std::time::{Duration, Instant};
 
@@ -24,8 +25,9 @@ pub struct Settings {
 pub enum Phase {
     Open,
     Sealed,
-    Committing,
-    /// Committed, while the database still has its parked events as staged.
+    /// Its position is sent, and Kafka has not acknowledged everything yet.
+    Closed,
+    /// From its commit on, while the database still has its parked events as staged.
     Concluding,
 }
 

@@ -12,7 +12,7 @@ impl Delivery {
     pub(super) fn advance_batch(&mut self) -> Result<()> {
         let Some(batch) = &mut self.batch else { return Ok(()) };
         let leader = self.leader.clone();
-        match self.publisher.take_commit() {
+        match self.publisher.take_closing() {
             // One that was acknowledged might be rejected next time, and be parked out of order.
             Some(false) if batch.staging != Staging::None => {
                 return Err(Error::outage(format!(
@@ -35,7 +35,8 @@ impl Delivery {
         }
         let parkings = batch.position.parkings;
         match batch.phase {
-            Phase::Open | Phase::Committing => {}
+            Phase::Open | Phase::Closed => {}
+            Phase::Concluding if self.publisher.is_committing() => {}
             Phase::Concluding => {
                 self.chore.start(async move {
                     staging::conclude(&leader, parkings, None).await.map(|()| Done::Unstaged)
@@ -72,8 +73,10 @@ impl Delivery {
                     }
                 }
                 if self.publisher.is_sent() {
-                    batch.phase = Phase::Committing;
-                    self.publisher.commit(&serde_json::to_vec(&batch.position).unwrap_or_default());
+                    batch.phase = Phase::Closed;
+                    self.publisher.close_transaction(
+                        &serde_json::to_vec(&batch.position).unwrap_or_default(),
+                    );
                 }
             }
         }

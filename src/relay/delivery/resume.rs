@@ -12,7 +12,7 @@ use super::parking::Origin;
 use crate::config::Config;
 use crate::error::{Error, Kind, Result};
 use crate::kafka::inspect::Cluster;
-use crate::kafka::{positions, transactions};
+use crate::kafka::positions;
 use crate::position::{self, Position, Skipping};
 use crate::postgres::staging::{self, Staging};
 use crate::postgres::state::{self, Leader};
@@ -105,7 +105,7 @@ pub async fn exactly_once(
     (position.version, position.timeline) = (position::VERSION, holder.timeline);
     position.system_id.clone_from(&holder.system_id);
     // Before the database changes, so that a crash in between cannot make a doubted position look sound.
-    store(&mut publisher, &position, &settings.topic).await?;
+    store(&mut publisher, &position).await?;
     if staging.staged_after.is_some() {
         staging::conclude(
             leader,
@@ -171,14 +171,11 @@ fn parse(stored: &[u8]) -> Result<Position> {
     })
 }
 
-async fn store(publisher: &mut Publisher<Origin>, position: &Position, topic: &str) -> Result<()> {
-    publisher.commit(&serde_json::to_vec(position).unwrap_or_default());
+async fn store(publisher: &mut Publisher<Origin>, position: &Position) -> Result<()> {
+    publisher.close_transaction(&serde_json::to_vec(position).unwrap_or_default());
     loop {
-        match publisher.take_commit() {
-            Some(true) => return Ok(()),
-            Some(false) if publisher.trouble() == transactions::DENIED => {
-                return Err(positions::denied(topic));
-            }
+        match publisher.take_closing() {
+            Some(true) => break,
             Some(false) => {
                 return Err(Error::outage(format!(
                     "Kafka takes no position: {}",
@@ -188,4 +185,8 @@ async fn store(publisher: &mut Publisher<Origin>, position: &Position, topic: &s
             None => publisher.ready().await.and_then(|()| publisher.advance())?,
         }
     }
+    while publisher.is_committing() {
+        publisher.ready().await?;
+    }
+    Ok(())
 }
