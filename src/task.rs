@@ -1,6 +1,7 @@
 //! One piece of work that a loop keeps going between its turns.
 
 use std::pin::Pin;
+use std::time::Instant;
 
 pub struct Task<T>(Option<Pin<Box<dyn Future<Output = T>>>>);
 
@@ -26,4 +27,10 @@ impl<T> Task<T> {
         self.0 = None;
         output
     }
+}
+
+/// Tokio's own timers round up to a millisecond.
+pub async fn sleep_finely(until: Instant) {
+    let sleep = move || std::thread::sleep(until.saturating_duration_since(Instant::now()));
+    let _ = tokio::task::spawn_blocking(sleep).await;
 }

@@ -41,11 +41,12 @@ fn main() {
 fn run(venue: &Venue, case: &Case, contenders: &[Contender], rounds: usize) -> Results {
     let arena = Arena::new(venue, case);
     let mut results = Results::new(case, contenders);
-    // Round 0 warms the JVMs and has its records checked. It does not count.
-    for round in 0..=rounds {
+    // These warm the JVMs, which takes longer under a light load. The first has its records checked.
+    let uncounted = if matches!(case.load, Load::Steady(_)) { 5 } else { 1 };
+    for round in 0..uncounted + rounds {
         for &contender in contenders {
             let figures = measure(&arena, contender, round == 0);
-            if round > 0 {
+            if round >= uncounted {
                 results.add(contender, figures);
             }
         }

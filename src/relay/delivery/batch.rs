@@ -13,6 +13,9 @@ use crate::route::Event;
 
 /// A backlog goes in batches of this age, so that commits take little of the time.
 const LONGEST_OPEN: Duration = Duration::from_millis(100);
+/// librdkafka waits 1 ms before it tells the broker of a transaction, so until then events and the
+/// position join it at no cost.
+const SHORTEST_OPEN: Duration = Duration::from_micros(800);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -116,6 +119,15 @@ impl Batch {
         if self.is_wanted && self.phase == Phase::Open && self.unfinished_bytes == 0 {
             self.phase = Phase::Sealed;
         }
+    }
+
+    /// Seals it as soon as waiting would cost time. If that is not yet, returns when.
+    pub fn hurry(&mut self) -> Option<Instant> {
+        let due = Some(self.opened? + SHORTEST_OPEN).filter(|due| Instant::now() < *due);
+        if due.is_none() {
+            self.seal();
+        }
+        due
     }
 
     pub fn seal_if_old(&mut self) {

@@ -33,7 +33,7 @@ use crate::protocol::pgoutput::Transaction;
 use crate::publisher::{Publisher, Standing, Verdict};
 use crate::route::Event;
 use crate::route::Plan;
-use crate::task::Task;
+use crate::task::{self, Task};
 
 /// Bounds the bookkeeping for events that have overtaken one on another topic.
 const MAX_SPAN: usize = 200_000;
@@ -45,8 +45,9 @@ pub struct Delivery {
     cleanup: Cleanup<Origin>,
     leader: Rc<Leader>,
     chore: Task<Result<parking::Done>>,
-    /// These three are for exactly-once delivery.
+    /// These four are for exactly-once delivery.
     batch: Option<Batch>,
+    gathering: Task<()>,
     replay: Option<Replay>,
     staged: Vec<(Receipt, Event)>,
     pub acknowledged: u64,
@@ -109,6 +110,7 @@ impl Delivery {
             leader: leader.clone(),
             chore: Task::default(),
             batch: None,
+            gathering: Task::default(),
             replay: None,
             staged: Vec::new(),
             acknowledged: 0,
@@ -184,9 +186,13 @@ impl Delivery {
         Ok(())
     }
 
-    /// No more is waiting to be read, so a batch gains nothing by staying open.
+    /// No more is waiting to be read, so a batch gains little by staying open.
     pub fn hurry(&mut self) {
-        self.batch.iter_mut().for_each(Batch::seal);
+        match self.batch.as_mut().and_then(Batch::hurry) {
+            Some(_) if self.gathering.is_running() => {}
+            Some(due) => self.gathering.start(task::sleep_finely(due)),
+            None => self.gathering = Task::default(),
+        }
     }
 
     /// The position that a replay was skipping to.
@@ -244,6 +250,7 @@ impl Delivery {
         tokio::select! {
             biased;
             ready = self.publisher.ready() => ready.and_then(|()| self.tick(memory))?,
+            () = self.gathering.finished() => self.hurry(),
             done = self.chore.finished() => self.finish_chore(done?),
             cleaned = self.cleanup.work() => cleaned?.into_iter().for_each(|origin| self.settle(origin)),
         }
