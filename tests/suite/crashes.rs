@@ -1,13 +1,12 @@
 //! SIGKILL at each step of an event's way. The steps are reached from outside, so the binary needs
 //! no hooks.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use crate::support::chaos;
-use crate::support::kafka::{Kafka, Options};
+use crate::support::kafka::Kafka;
 use crate::support::postgres::Postgres;
 use crate::support::process::free_port;
-use crate::support::proxy::Proxy;
 use crate::support::stack::Stack;
 use crate::support::writers::Writers;
 
@@ -40,11 +39,8 @@ fn killed_with_events_read_but_unsent() {
 
 #[test]
 fn killed_with_events_sent_but_unacknowledged() {
-    let port = free_port();
-    let proxy = Proxy::to(port);
-    let listeners = &[("PROXIED", "PLAINTEXT", port, proxy.port)];
-    let kafka = Kafka::start_with(&Options { listeners, ..Options::default() });
-    let stack = Stack::on(Postgres::start(), Arc::new(kafka));
+    let (kafka, proxy) = Kafka::start_behind_proxy(Duration::ZERO);
+    let stack = Stack::on(Postgres::start(), kafka);
     let mut relay =
         stack.walpost.with("KAFKA_BOOTSTRAP_SERVERS", format!("127.0.0.1:{}", proxy.port)).start();
     stack.postgres.wait_for_confirmation(&stack.insert(10));

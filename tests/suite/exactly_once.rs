@@ -1,6 +1,7 @@
 //! Exactly-once delivery, as a `read_committed` consumer sees it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rdkafka::consumer::Consumer;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
@@ -134,6 +135,24 @@ fn a_frozen_instance_gets_nothing_through_after_a_takeover() {
     stack.postgres.wait_for_confirmation(&stack.insert(10));
     assert_eq!(stack.verify(), 0);
     assert!(!second.stop().contains("retrying"), "the successor is not fenced in turn");
+}
+
+#[test]
+fn when_a_commit_fails_the_transaction_behind_it_does_not_commit() {
+    // A request's kind and version.
+    const END_TRANSACTION: &str = "\0\x1a\0\x01";
+    let (kafka, proxy) = Kafka::start_behind_proxy(Duration::from_millis(5));
+    let stack = Stack::on(Postgres::start(), kafka);
+    let mut relay = (stack.walpost.with("DELIVERY", "exactly-once"))
+        .with("KAFKA_BOOTSTRAP_SERVERS", format!("127.0.0.1:{}", proxy.port))
+        .start();
+    let writers = Writers::start(&stack);
+    writers.wait_for_more(300);
+    proxy.misspell_once("walpost.walpost.", END_TRANSACTION);
+    relay.wait_for_log("Kafka did not commit");
+    drop(writers);
+    stack.postgres.wait_for_confirmation(&stack.insert(1));
+    assert_eq!(stack.verify(), 0);
 }
 
 #[test]

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use crate::support::kafka::{self, Kafka, Options};
 use crate::support::postgres::Postgres;
-use crate::support::process::free_port;
 use crate::support::proxy::Proxy;
 use crate::support::stack::Stack;
 use crate::support::writers::Writers;
@@ -205,11 +204,8 @@ fn the_databases_own_timeouts_and_a_long_table_lock_do_not_disturb_the_relay() {
 /// A broker takes any sequence number from a producer that it does not know yet.
 #[test]
 fn a_failed_first_batch_is_sent_again_though_the_next_succeeds() {
-    let port = free_port();
     // The delay has the second batch leave before the first is answered.
-    let proxy = Proxy::delayed(port, Duration::from_millis(20));
-    let listeners = &[("PROXIED", "PLAINTEXT", port, proxy.port)];
-    let kafka = Arc::new(Kafka::start_with(&Options { listeners, ..Options::default() }));
+    let (kafka, proxy) = Kafka::start_behind_proxy(Duration::from_millis(20));
     let duplicates = |delivery| {
         let stack = Stack::bare(Postgres::start(), kafka.clone());
         stack.postgres.run(include_str!("../../sql/outbox.sql"));

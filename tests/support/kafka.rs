@@ -15,6 +15,7 @@ use rdkafka::message::Headers;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use super::process::{self, Folder, Process, free_port, run};
+use super::proxy::Proxy;
 use super::{wait_for, wait_until};
 
 /// For tests that do nothing to the broker itself.
@@ -89,6 +90,14 @@ impl Record {
 impl Kafka {
     pub fn start(settings: &str) -> Kafka {
         Kafka::start_with(&Options { settings, ..Options::default() })
+    }
+
+    /// Clients that start at the proxy stay behind it.
+    pub fn start_behind_proxy(delay: Duration) -> (Arc<Kafka>, Proxy) {
+        let port = free_port();
+        let proxy = Proxy::delayed(port, delay);
+        let listeners = &[("PROXIED", "PLAINTEXT", port, proxy.port)];
+        (Arc::new(Kafka::start_with(&Options { listeners, ..Options::default() })), proxy)
     }
 
     /// A cluster that someone else runs.

@@ -15,7 +15,7 @@ use crate::route::Event;
 const LONGEST_OPEN: Duration = Duration::from_millis(100);
 /// librdkafka waits 1 ms before it tells the broker of a transaction, so until then events and the
 /// position join it at no cost.
-const SHORTEST_OPEN: Duration = Duration::from_micros(800);
+const FREELY_OPEN: Duration = Duration::from_micros(800);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -121,13 +121,9 @@ impl Batch {
         }
     }
 
-    /// Seals it as soon as waiting would cost time. If that is not yet, returns when.
-    pub fn hurry(&mut self) -> Option<Instant> {
-        let due = Some(self.opened? + SHORTEST_OPEN).filter(|due| Instant::now() < *due);
-        if due.is_none() {
-            self.seal();
-        }
-        due
+    /// Until then, staying open costs it no time.
+    pub fn free_until(&self) -> Option<Instant> {
+        Some(self.opened? + FREELY_OPEN).filter(|until| Instant::now() < *until)
     }
 
     pub fn seal_if_old(&mut self) {

@@ -188,10 +188,17 @@ impl Delivery {
 
     /// No more is waiting to be read, so a batch gains little by staying open.
     pub fn hurry(&mut self) {
-        match self.batch.as_mut().and_then(Batch::hurry) {
+        let Some(batch) = &mut self.batch else { return };
+        match batch.free_until() {
             Some(_) if self.gathering.is_running() => {}
-            Some(due) => self.gathering.start(task::sleep_finely(due)),
-            None => self.gathering = Task::default(),
+            // The sleep can overrun, which is worth it only when events come close together.
+            Some(until) if self.publisher.is_committing() => {
+                self.gathering.start(task::sleep_finely(until))
+            }
+            _ => {
+                self.gathering = Task::default();
+                batch.seal();
+            }
         }
     }
 
