@@ -76,7 +76,7 @@ impl Cluster {
         Some(match topic.error().map(RDKafkaErrorCode::from) {
             Some(RDKafkaErrorCode::TopicAuthorizationFailed) => Topic::Denied,
             Some(_) => Topic::Missing,
-            None if topics::denies_writes(self.client(), name)? => Topic::Denied,
+            None if topics::denies_writes(self.client(), name) == Some(true) => Topic::Denied,
             None => Topic::Found {
                 replicas: partitions.clone().map(|partition| partition.replicas().len()).min()?,
                 in_sync: partitions.map(|partition| partition.isr().len()).min()?,

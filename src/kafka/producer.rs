@@ -24,7 +24,7 @@ use crate::record::Record;
 pub enum Mode<'a> {
     /// Keeps order with many records in flight, and stops for good at the first rejection.
     Ordered { batch_bytes: usize },
-    /// The same within transactions, where a rejection costs only the open one.
+    /// The same within transactions, where a rejection spoils the open one.
     Transactional { batch_bytes: usize, id: &'a str, timeout: Duration },
     /// Survives rejections, and keeps order only if given one record at a time.
     Trial,
@@ -59,7 +59,8 @@ impl<T: Send + Sync + 'static> Producer<T> {
                     config.set("transaction.timeout.ms", timeout.as_millis().to_string());
                 }
                 config.set("batch.size", batch_bytes.to_string()).set("transactional.id", id);
-                config.set("enable.gapless.guarantee", "false")
+                // Each transaction would wait out the lingering of its last records.
+                config.set("linger.ms", "0").set("enable.gapless.guarantee", "false")
             }
             Mode::Trial => {
                 config.set("enable.idempotence", "false").set("enable.gapless.guarantee", "false")

@@ -3,6 +3,7 @@
 //! No event overtakes an earlier one with its topic and key; [`lane`] has the rules. An outage is
 //! never a verdict: events wait.
 
+mod abort;
 mod lane;
 mod outcomes;
 mod transaction;
@@ -18,7 +19,7 @@ use tokio::task::JoinSet;
 use self::lane::{Gate, Lane, Pending, Step};
 use self::outcomes::{Health, Recovery};
 pub use self::transaction::Identity;
-use self::transaction::{TURNS, Transaction};
+use self::transaction::{Transaction, transactional_producer};
 use crate::error::Result;
 use crate::kafka::producer::{Mode, Producer};
 use crate::kafka::topics::Lookup;
@@ -29,7 +30,6 @@ use crate::route::{Event, Router};
 
 /// Roughly what an event in flight costs beyond its row, here and in librdkafka.
 const EVENT_OVERHEAD_BYTES: usize = 1024;
-const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(50);
 const MAX_LOOKUPS: usize = 16;
 /// Topics are looked up again this often, since a broker forgets producers that were idle.
 const TOPIC_LIFETIME: Duration = Duration::from_secs(600);
@@ -105,20 +105,16 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     ) -> Result<Publisher<T>> {
         let wake = Arc::new(Notify::new());
         let batch_bytes = lessons.batch_bytes.unwrap_or(settings.kafka.batch_bytes());
-        let producer = |id: Option<String>| {
-            // A transaction stays open while one of its topics has its grace.
-            let timeout = settings.topic_grace + TRANSACTION_TIMEOUT;
-            let mode = match &id {
-                Some(id) => Mode::Transactional { batch_bytes, id, timeout },
-                None => Mode::Ordered { batch_bytes },
-            };
-            Producer::new(&settings.kafka, mode, wake.clone())
+        let (ordered, transaction) = match identity {
+            Some(identity) => {
+                let producer = |id: &str| transactional_producer(settings, batch_bytes, id, &wake);
+                let (first, transaction) = Transaction::new(identity, producer)?;
+                (first, Some(transaction))
+            }
+            None => {
+                (Producer::new(&settings.kafka, Mode::Ordered { batch_bytes }, wake.clone())?, None)
+            }
         };
-        let id = |suffix| identity.as_ref().map(|identity| format!("{}.{suffix}", identity.id));
-        let [first, others @ ..] = TURNS.map(id);
-        let ordered = producer(first)?;
-        let resting = others.into_iter().filter(Option::is_some).map(producer);
-        let resting = resting.collect::<Result<_>>()?;
         Ok(Publisher {
             router: Router::default(),
             hasher: RandomState::new(),
@@ -127,7 +123,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             backed_up: BTreeSet::new(),
             lanes_expire: Instant::now() + TOPIC_LIFETIME,
             ordered,
-            transaction: identity.map(|identity| Transaction::new(identity, resting)),
+            transaction,
             batch_bytes,
             max_record_bytes: settings.kafka.max_record_bytes(),
             recovery: Recovery::default(),

@@ -135,7 +135,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.watch_transaction(!news.outcomes.is_empty(), now);
         let shrunk = self.shrink_batches(&news.outcomes);
         if shrunk && self.transaction.is_some() {
-            // That takes a new producer, which only a new session may fence with.
+            // All its producers must be made anew, which a new session does.
             let bytes = self.batch_bytes;
             return Err(Error::outage(format!(
                 "a topic takes only small batches, so they are cut to {bytes} bytes"
@@ -171,6 +171,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let (count, bytes) = outcomes
             .iter()
             .filter(|(_, outcome)| outcome.map_err(Failure::from) == Err(Failure::TooLarge))
+            .filter(|(pending, _)| !pending.is_on_trial)
             .map(|(pending, _)| pending.event.row.as_bytes().len())
             .filter(|&bytes| bytes < self.batch_bytes)
             .fold((0, 0), |(count, sum), bytes| (count + 1, sum + bytes));
@@ -279,7 +280,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     fn recover(&mut self, now: Instant) -> Result<()> {
         let Some(since) = self.recovery.since else { return Ok(()) };
         if self.transaction.is_some() {
-            if self.start_over(now - since >= self.recovery.pause) {
+            if self.start_over(now - since >= self.recovery.pause)? {
                 self.recovery.since = None;
             }
         } else if self.ordered.in_flight() > 0 {

@@ -1,25 +1,29 @@
 //! The publisher's side of exactly-once delivery: acknowledgements count only at the commit.
 //!
 //! A commit is asked for only when the broker has itself acknowledged every record and the position.
-//! Any other outcome spoils the whole Kafka transaction. It is then aborted, and the events that had
-//! been acknowledged in it go back to their lanes.
+//! Any other outcome spoils the whole Kafka transaction. Then [`super::abort`] takes over.
 //!
 //! Producers take turns, so one fills its transaction while another commits. Order holds, since each
 //! sends only once the one before has all its records in the log, and commits only after that one has.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Publisher;
+use tokio::sync::Notify;
+
+use super::abort::Abort;
 use super::lane::Pending;
+use super::{Publisher, Settings};
 use crate::error::{Error, Result};
-use crate::kafka::producer::{Outcome, Producer};
+use crate::kafka::producer::{Mode, Outcome, Producer};
 use crate::kafka::transactions::{Answer, Call};
 use crate::task::Task;
 
 /// How the transactional ids end. A broker finishes a commit after it has answered, and librdkafka
 /// waits a fixed 20 ms if it meets that with the next transaction, so each producer rests for a turn.
-pub const TURNS: [&str; 3] = ["a", "b", "c"];
+const TURNS: [&str; 3] = ["a", "b", "c"];
+const TIMEOUT: Duration = Duration::from_secs(50);
 
 /// Where the transactions' positions go.
 #[derive(Clone)]
@@ -27,6 +31,23 @@ pub struct Identity {
     /// The position's key, and how the transactional ids begin.
     pub id: String,
     pub topic: String,
+}
+
+impl Identity {
+    pub(super) fn of_turn(&self, turn: usize) -> String {
+        format!("{}.{}", self.id, TURNS[turn])
+    }
+}
+
+pub fn transactional_producer<T: Send + Sync + 'static>(
+    settings: &Settings,
+    batch_bytes: usize,
+    id: &str,
+    wake: &Arc<Notify>,
+) -> Result<Producer<T>> {
+    // A transaction stays open while one of its topics has its grace.
+    let timeout = settings.topic_grace + TIMEOUT;
+    Producer::new(&settings.kafka, Mode::Transactional { batch_bytes, id, timeout }, wake.clone())
 }
 
 /// How far the open transaction's position has got. No event follows it.
@@ -40,33 +61,47 @@ enum Closing {
 pub struct Transaction<T: Send + Sync + 'static> {
     /// The other producers, in the order of their turns. The last may be committing.
     resting: VecDeque<Producer<Pending<T>>>,
-    identity: Identity,
+    pub identity: Identity,
+    pub turn: usize,
     pub acknowledged: Vec<Pending<T>>,
     closing: Closing,
     /// Whether the last closed transaction went on to its commit, until that is asked.
     outcome: Option<bool>,
     commit: Task<Result<Answer>>,
     committing: Vec<Pending<T>>,
-    abort: Task<Result<Answer>>,
-    /// The broker has answered so, and the publisher has not acted on it yet.
-    is_aborted: bool,
+    pub abort: Abort,
     last_progress: Instant,
 }
 
 impl<T: Send + Sync + 'static> Transaction<T> {
-    pub fn new(identity: Identity, resting: VecDeque<Producer<Pending<T>>>) -> Transaction<T> {
-        Transaction {
-            resting,
+    /// Also returns the producer that has the first turn.
+    pub fn new(
+        identity: Identity,
+        producer: impl Fn(&str) -> Result<Producer<Pending<T>>>,
+    ) -> Result<(Producer<Pending<T>>, Transaction<T>)> {
+        let [first, resting @ ..]: [_; TURNS.len()] =
+            std::array::from_fn(|turn| producer(&identity.of_turn(turn)));
+        let transaction = Transaction {
+            turn: 0,
+            resting: resting.into_iter().collect::<Result<_>>()?,
             identity,
             acknowledged: Vec::new(),
             closing: Closing::Unsent,
             outcome: None,
             commit: Task::default(),
             committing: Vec::new(),
-            abort: Task::default(),
-            is_aborted: false,
+            abort: Abort::default(),
             last_progress: Instant::now(),
+        };
+        Ok((first?, transaction))
+    }
+
+    /// After an abort. Returns the events that had been acknowledged.
+    pub fn reopen(&mut self) -> Vec<Pending<T>> {
+        if std::mem::replace(&mut self.closing, Closing::Unsent) != Closing::Unsent {
+            self.outcome = Some(false);
         }
+        std::mem::take(&mut self.acknowledged)
     }
 
     pub fn takes_events(&self) -> bool {
@@ -78,7 +113,7 @@ impl<T: Send + Sync + 'static> Transaction<T> {
         tokio::select! {
             biased;
             answer = self.commit.finished() => (Call::Commit, answer),
-            answer = self.abort.finished() => (Call::Abort, answer),
+            answered = self.abort.call.finished() => answered,
         }
     }
 
@@ -146,23 +181,6 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.transaction.as_ref().is_some_and(|transaction| transaction.commit.is_running())
     }
 
-    /// Spares consumers the wait for the open transaction's timeout.
-    pub async fn abandon(&mut self) {
-        if self.transaction.is_none() {
-            return;
-        }
-        self.recovery.begin_for_good();
-        let abort = async {
-            while self.transaction.as_ref().is_some_and(|t| !t.is_aborted || t.commit.is_running())
-            {
-                self.advance()?;
-                self.ready().await?;
-            }
-            Ok::<_, Error>(())
-        };
-        let _ = tokio::time::timeout(Duration::from_secs(2), abort).await;
-    }
-
     pub(super) fn take_answer(&mut self, call: Call, answer: Answer) -> Result<()> {
         let Some(transaction) = &mut self.transaction else { return Ok(()) };
         match (call, answer) {
@@ -179,7 +197,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             (Call::Commit, Answer::MustAbort(why)) => {
                 return Err(Error::outage(format!("Kafka did not commit: {why}")));
             }
-            (_, Answer::Done) => transaction.is_aborted = true,
+            (_, Answer::Done) => transaction.abort.note_done(call),
             (_, Answer::MustAbort(why) | Answer::Unanswered(why)) => self.health.note(why),
         }
         Ok(())
@@ -205,6 +223,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let Some(transaction) = self.transaction.as_mut().filter(is_due) else { return };
         let Some(next) = transaction.resting.pop_front() else { return };
         transaction.resting.push_back(std::mem::replace(&mut self.ordered, next));
+        transaction.turn = (transaction.turn + 1) % TURNS.len();
         transaction.committing = std::mem::take(&mut transaction.acknowledged);
         (transaction.closing, transaction.outcome) = (Closing::Unsent, Some(true));
         transaction.ask_for_commit();
@@ -226,31 +245,5 @@ impl<T: Send + Sync + 'static> Publisher<T> {
                 drop(tokio::task::spawn_blocking(self.ordered.lookup(&lane.topic)));
             }
         }
-    }
-
-    /// Aborts, and returns true once the transaction's events are back in their lanes.
-    pub(super) fn start_over(&mut self, may_resume: bool) -> bool {
-        let Some(transaction) = self.transaction.as_mut().filter(|t| !t.abort.is_running()) else {
-            return false;
-        };
-        if !transaction.is_aborted {
-            transaction.abort.start(self.ordered.call(Call::Abort));
-            return false;
-        } else if self.ordered.in_flight() > 0 || !may_resume {
-            return false;
-        }
-        transaction.is_aborted = false;
-        if std::mem::replace(&mut transaction.closing, Closing::Unsent) != Closing::Unsent {
-            transaction.outcome = Some(false);
-        }
-        for pending in transaction.acknowledged.drain(..) {
-            self.bytes += pending.bytes;
-            self.backed_up.insert(pending.lane);
-            self.lanes[pending.lane].waiting.push_back(Box::new(pending));
-        }
-        for &index in &self.backed_up {
-            self.lanes[index].waiting.make_contiguous().sort_by_key(|pending| pending.order);
-        }
-        true
     }
 }

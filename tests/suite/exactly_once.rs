@@ -10,6 +10,7 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use crate::support::kafka::{self, Kafka, Options, Tail};
 use crate::support::postgres::Postgres;
 use crate::support::process::{run, unprivileged};
+use crate::support::proxy::Edit;
 use crate::support::stack::{COLUMNS, Stack, key};
 use crate::support::writers::Writers;
 use crate::support::{PATIENCE, chaos};
@@ -148,11 +149,46 @@ fn when_a_commit_fails_the_transaction_behind_it_does_not_commit() {
         .start();
     let writers = Writers::start(&stack);
     writers.wait_for_more(300);
-    proxy.misspell_once("walpost.walpost.", END_TRANSACTION);
+    proxy.edit(&[Edit::misspelling("walpost.walpost", END_TRANSACTION)]);
     relay.wait_for_log("Kafka did not commit");
     drop(writers);
     stack.postgres.wait_for_confirmation(&stack.insert(1));
     assert_eq!(stack.verify(), 0);
+}
+
+/// An abort rewinds the sequence numbers of unanswered batches. Within one epoch, a broker that did
+/// store such a batch takes the next for a repeat of it.
+#[test]
+fn a_batch_that_was_stored_unanswered_and_aborted_is_stored_again() {
+    const STORED_BUT_NOT_REPLICATED: u8 = 20;
+    let (kafka, proxy) = Kafka::start_behind_proxy(Duration::from_millis(5));
+    let stack = Stack::bare(Postgres::start(), kafka);
+    stack.postgres.run(include_str!("../../sql/outbox.sql"));
+    stack.kafka.create_topic(&stack.topic, 1, &[]);
+    stack.kafka.create_topic("outbox.event.strict", 1, &[("max.message.bytes", "50000")]);
+    let _relay = (stack.walpost.with("DELIVERY", "exactly-once"))
+        .with("KAFKA_BOOTSTRAP_SERVERS", format!("127.0.0.1:{}", proxy.port))
+        .with("KAFKA_RETRY_BACKOFF_MS", 1000)
+        .start();
+    let insert_beside = |bytes: usize| {
+        let strict = format!(
+            "INSERT INTO outbox_event {COLUMNS} VALUES ('strict', {}, 'Big', to_jsonb(repeat('x', {bytes})))",
+            key(1)
+        );
+        stack.postgres.run(&(stack.insert_sql("outbox_event", 1) + &strict));
+        stack.postgres.wait_for_confirmation(&stack.postgres.position());
+    };
+    // Each producer learns of both topics.
+    (0..3).for_each(|_| insert_beside(1));
+
+    // The answer for one partition, number 0, up to its error code.
+    let answer = format!("{}\x02\0\0\0\0\0\0", stack.topic);
+    let failure = Edit { text: answer.clone(), beside: answer, amount: STORED_BUT_NOT_REPLICATED };
+    // The bad event spoils two transactions.
+    proxy.edit(&[failure.clone(), failure]);
+    insert_beside(60_000);
+    assert!(proxy.has_edited());
+    assert_eq!(stack.tally("outbox_event WHERE aggregate_type <> 'strict'").assert_sound(), 0);
 }
 
 #[test]

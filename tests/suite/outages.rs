@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::support::kafka::{self, Kafka, Options};
 use crate::support::postgres::Postgres;
-use crate::support::proxy::Proxy;
+use crate::support::proxy::{Edit, Proxy};
 use crate::support::stack::Stack;
 use crate::support::writers::Writers;
 
@@ -215,9 +215,9 @@ fn a_failed_first_batch_is_sent_again_though_the_next_succeeds() {
             .with("KAFKA_BATCH_NUM_MESSAGES", 1);
         let _relay = walpost.start();
         // An unknown topic is an error that passes.
-        proxy.misspell_once(&stack.topic, "Placed");
+        proxy.edit(&[Edit::misspelling(&stack.topic, "Placed")]);
         stack.postgres.wait_for_confirmation(&stack.insert(30));
-        assert!(proxy.has_misspelled());
+        assert!(proxy.has_edited());
         stack.verify()
     };
     duplicates("at-least-once");

@@ -15,15 +15,23 @@ struct Link {
     ends: Vec<TcpStream>,
 }
 
-struct Misspelling {
-    word: String,
-    beside: String,
+/// Adds `amount` to the last byte of `text`, in bytes that also hold `beside`.
+#[derive(Clone)]
+pub struct Edit {
+    pub text: String,
+    pub beside: String,
+    pub amount: u8,
 }
 
-impl Misspelling {
+impl Edit {
+    pub fn misspelling(word: &str, beside: &str) -> Edit {
+        Edit { text: word.to_owned(), beside: beside.to_owned(), amount: 1 }
+    }
+
     fn apply(&self, bytes: &mut [u8]) -> bool {
         let find = |text: &str| bytes.windows(text.len()).position(|at| at == text.as_bytes());
-        find(&self.beside).and(find(&self.word)).inspect(|&at| bytes[at] += 1).is_some()
+        let found = find(&self.beside).and(find(&self.text));
+        found.inspect(|&at| bytes[at + self.text.len() - 1] += self.amount).is_some()
     }
 }
 
@@ -33,7 +41,7 @@ struct Shared {
     /// In each direction.
     delay: Duration,
     drop_answers: AtomicBool,
-    misspelling: Mutex<Option<Misspelling>>,
+    edits: Mutex<Vec<Edit>>,
     links: Mutex<Vec<Arc<Link>>>,
 }
 
@@ -86,14 +94,13 @@ impl Proxy {
         self.shared.drop_answers.store(drop, SeqCst);
     }
 
-    /// Changes a letter of `word` in the next bytes that hold both texts.
-    pub fn misspell_once(&self, word: &str, beside: &str) {
-        let misspelling = Misspelling { word: word.to_owned(), beside: beside.to_owned() };
-        *self.shared.misspelling.lock().unwrap() = Some(misspelling);
+    /// Makes each edit once, in either direction.
+    pub fn edit(&self, edits: &[Edit]) {
+        *self.shared.edits.lock().unwrap() = edits.into();
     }
 
-    pub fn has_misspelled(&self) -> bool {
-        self.shared.misspelling.lock().unwrap().is_none()
+    pub fn has_edited(&self) -> bool {
+        self.shared.edits.lock().unwrap().is_empty()
     }
 
     pub fn redirect(&self, target: u16) {
@@ -112,7 +119,7 @@ fn carry(shared: Arc<Shared>, link: Arc<Link>, from: usize) {
         };
         let mut buffer = vec![0; 64 * 1024];
         while let Ok(count @ 1..) = source.read(&mut buffer) {
-            shared.misspelling.lock().unwrap().take_if(|fault| fault.apply(&mut buffer[..count]));
+            shared.edits.lock().unwrap().retain(|edit| !edit.apply(&mut buffer[..count]));
             let lost = link.dead.load(SeqCst) || (from == 1 && shared.drop_answers.load(SeqCst));
             if !lost && to.write_all(&buffer[..count]).is_err() {
                 break;

@@ -42,6 +42,10 @@ impl Delivery {
                     staging::conclude(&leader, parkings, None).await.map(|()| Done::Unstaged)
                 });
             }
+            // As in `resume`: a successor has either shown by now, or fences later.
+            Phase::Sealed if self.publisher.take_fencing() => {
+                self.chore.start(async move { leader.activity().await.map(|_| Done::Step) });
+            }
             Phase::Sealed if self.parking.holds_events() => {
                 if self.publisher.all_acknowledged().is_none() {
                     // An earlier event may yet be rejected.
@@ -50,14 +54,14 @@ impl Delivery {
                 } else {
                     batch.position.parkings += 1;
                     self.chore.start(async move {
-                        staging::stage(&leader, parkings + 1).await.map(|()| Done::Staging)
+                        staging::stage(&leader, parkings + 1).await.map(|()| Done::Step)
                     });
                 }
             }
             Phase::Sealed if batch.staging == Staging::Partial => {
                 batch.staging = Staging::Whole;
                 self.chore
-                    .start(async move { staging::complete(&leader).await.map(|()| Done::Staging) });
+                    .start(async move { staging::complete(&leader).await.map(|()| Done::Step) });
             }
             Phase::Sealed => {
                 if self.parking.has_page_out() {

@@ -226,6 +226,12 @@ impl Delivery {
         self.halt().filter(|_| self.is_quiet() || (self.batch.is_some() && !self.uses_sql()))
     }
 
+    /// Gives up what has not reached its commit.
+    pub async fn abandon(&mut self) {
+        self.publisher.abandon().await;
+        self.take_verdicts();
+    }
+
     pub fn uses_sql(&self) -> bool {
         self.chore.is_running()
     }

@@ -61,8 +61,8 @@ pub enum Done {
         removed: Totals,
     },
     Loaded(Inventory),
-    /// These two are steps of exactly-once delivery.
-    Staging,
+    /// These two are exactly-once delivery's.
+    Step,
     Unstaged,
 }
 
@@ -316,7 +316,7 @@ impl Parking {
                     self.named = 0;
                 }
             }
-            Done::Staging | Done::Unstaged => {}
+            Done::Step | Done::Unstaged => {}
             Done::Page(page) => self.submit_page(page, publisher),
             Done::Loaded(inventory) => self.load(inventory, publisher),
         }

@@ -318,7 +318,7 @@ impl<'a> Engine<'a> {
 
     /// Confirms what came before the bad event, so that a restart does not send that again.
     async fn halt(&mut self, cause: Error) -> Error {
-        self.delivery.publisher.abandon().await;
+        self.delivery.abandon().await;
         if let Err(error) = self.confirm_and_close().await {
             tracing::warn!("{error}");
         }
