@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 
 /// A call that times out can be resumed, so this only bounds how long one outlives its session.
 const ATTEMPT_MILLIS: i32 = 1_000;
+/// librdkafka can idle for a second in an abort, and the next producer's `Init` aborts too.
+const ABORT_MILLIS: i32 = 50;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Call {
@@ -55,7 +57,7 @@ pub async fn attempt<T: Send + Sync + 'static>(
                 match call {
                     Call::Init => sys::rd_kafka_init_transactions(handle, ATTEMPT_MILLIS),
                     Call::Commit => sys::rd_kafka_commit_transaction(handle, ATTEMPT_MILLIS),
-                    Call::Abort => sys::rd_kafka_abort_transaction(handle, ATTEMPT_MILLIS),
+                    Call::Abort => sys::rd_kafka_abort_transaction(handle, ABORT_MILLIS),
                 },
             );
             // The broker hears of a transaction only with its first record, so one is always open.

@@ -7,16 +7,24 @@
 
 use std::time::Duration;
 
+use tokio::task::JoinHandle;
+
 use super::Publisher;
 use super::transaction::transactional_producer;
 use crate::error::Result;
+use crate::kafka::producer::Producer;
+use crate::kafka::topics::Lookup;
 use crate::kafka::transactions::{Answer, Call};
 use crate::task::Task;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+/// librdkafka asks for an epoch again whenever metadata arrives, or else after this long.
+const PRODDING: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 enum Stage {
     #[default]
     Unaborted,
+    Unanswered,
     Aborted,
     Replaced,
     Initialized,
@@ -26,12 +34,23 @@ enum Stage {
 pub struct Abort {
     stage: Stage,
     pub call: Task<(Call, Result<Answer>)>,
+    lookup: Option<JoinHandle<Lookup>>,
     has_fenced: bool,
 }
 
 impl Abort {
-    pub fn note_done(&mut self, call: Call) {
-        self.stage = if call == Call::Abort { Stage::Aborted } else { Stage::Initialized };
+    fn start<T: Send + Sync + 'static>(&mut self, call: Call, producer: &Producer<T>) {
+        let attempt = producer.call(call);
+        self.call.start(async move { (call, attempt.await) });
+    }
+
+    pub fn note(&mut self, call: Call, answer: &Answer) {
+        self.stage = match (call, answer) {
+            (Call::Abort, Answer::Done) => Stage::Aborted,
+            (Call::Abort, _) => Stage::Unanswered,
+            (_, Answer::Done) => Stage::Initialized,
+            _ => Stage::Replaced,
+        };
     }
 }
 
@@ -46,7 +65,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.recovery.begin_for_good();
         let abort = async {
             while self.is_committing()
-                || self.transaction.as_ref().is_some_and(|t| t.abort.stage == Stage::Unaborted)
+                || self.transaction.as_ref().is_some_and(|t| t.abort.stage < Stage::Aborted)
             {
                 self.advance()?;
                 self.ready().await?;
@@ -57,28 +76,29 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     }
 
     /// Takes the next step, and returns true once the transaction's events are back in their lanes.
-    pub(super) fn start_over(&mut self, may_resume: bool) -> Result<bool> {
-        let Some(open) = self.transaction.as_mut().filter(|t| !t.abort.call.is_running()) else {
-            return Ok(false);
-        };
+    /// `resumed` is how long ago the pause after the failure ended, if it has.
+    pub(super) fn start_over(&mut self, resumed: Option<Duration>) -> Result<bool> {
+        let Some(open) = &mut self.transaction else { return Ok(false) };
         match open.abort.stage {
-            Stage::Unaborted => {
-                let attempt = self.ordered.call(Call::Abort);
-                open.abort.call.start(async { (Call::Abort, attempt.await) });
+            _ if open.abort.call.is_running() => {
+                if resumed.is_some_and(|time| time < PRODDING)
+                    && open.abort.lookup.as_ref().is_none_or(JoinHandle::is_finished)
+                {
+                    let lookup = self.ordered.lookup(&open.identity.topic);
+                    open.abort.lookup = Some(tokio::task::spawn_blocking(lookup));
+                }
             }
-            _ if self.ordered.in_flight() > 0 || !may_resume => {}
-            Stage::Aborted | Stage::Replaced => {
-                if std::mem::replace(&mut open.abort.stage, Stage::Replaced) == Stage::Aborted {
+            Stage::Unaborted => open.abort.start(Call::Abort, &self.ordered),
+            Stage::Unanswered if resumed.is_none() => open.abort.start(Call::Abort, &self.ordered),
+            _ if resumed.is_none() => {}
+            _ if self.ordered.in_flight() > 0 => self.ordered.recall(true),
+            Stage::Unanswered | Stage::Aborted | Stage::Replaced => {
+                if std::mem::replace(&mut open.abort.stage, Stage::Replaced) < Stage::Replaced {
                     let id = open.identity.of_turn(open.turn);
                     self.ordered =
                         transactional_producer(&self.settings, self.batch_bytes, &id, &self.wake)?;
                 }
-                let greeting = self.ordered.lookup(&open.identity.topic);
-                let attempt = self.ordered.call(Call::Init);
-                open.abort.call.start(async {
-                    let _ = tokio::task::spawn_blocking(greeting).await;
-                    (Call::Init, attempt.await)
-                });
+                open.abort.start(Call::Init, &self.ordered);
             }
             Stage::Initialized => {
                 open.abort = Abort { has_fenced: true, ..Abort::default() };

@@ -280,7 +280,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     fn recover(&mut self, now: Instant) -> Result<()> {
         let Some(since) = self.recovery.since else { return Ok(()) };
         if self.transaction.is_some() {
-            if self.start_over(now - since >= self.recovery.pause)? {
+            if self.start_over((now - since).checked_sub(self.recovery.pause))? {
                 self.recovery.since = None;
             }
         } else if self.ordered.in_flight() > 0 {

@@ -197,8 +197,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             (Call::Commit, Answer::MustAbort(why)) => {
                 return Err(Error::outage(format!("Kafka did not commit: {why}")));
             }
-            (_, Answer::Done) => transaction.abort.note_done(call),
-            (_, Answer::MustAbort(why) | Answer::Unanswered(why)) => self.health.note(why),
+            (_, answer) => transaction.abort.note(call, &answer),
         }
         Ok(())
     }
