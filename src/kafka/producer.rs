@@ -58,6 +58,12 @@ impl<T: Send + Sync + 'static> Producer<T> {
                 if config.get("transaction.timeout.ms").is_none() {
                     config.set("transaction.timeout.ms", timeout.as_millis().to_string());
                 }
+                // librdkafka refuses a request timeout above the transaction's.
+                let timeouts = ["socket.timeout.ms", "transaction.timeout.ms"];
+                let millis = |name| config.get(name)?.parse::<u32>().ok();
+                if let Some(least) = timeouts.into_iter().filter_map(millis).min() {
+                    config.set("socket.timeout.ms", least.to_string());
+                }
                 config.set("batch.size", batch_bytes.to_string()).set("transactional.id", id);
                 // Each transaction would wait out the lingering of its last records.
                 config.set("linger.ms", "0").set("enable.gapless.guarantee", "false")
@@ -200,7 +206,7 @@ impl<T: Send + Sync + 'static> Producer<T> {
         }
     }
 
-    /// For a producer that has rested, and may hold news of an outage that is over.
+    /// For a producer that rests. Its news would be stale by its turn.
     pub fn forget_passing_trouble(&self) {
         self.gather_news();
         if self.client().client().fatal_error().is_none() {
@@ -222,6 +228,12 @@ impl<T: Send + Sync + 'static> Producer<T> {
     pub fn recall(&self, all: bool) {
         let queued = PurgeConfig::default().queue().non_blocking();
         self.client().purge(if all { queued.inflight() } else { queued });
+    }
+
+    /// Blocking work that renews librdkafka's knowledge of `topic`.
+    pub fn refresh(&self, topic: &str) -> impl FnOnce() + Send + use<T> {
+        let (client, topic) = (self.client().clone(), topic.to_owned());
+        move || drop(topics::look_up(&client, &topic, None))
     }
 
     /// Blocking work that finds out whether `topic` can be written to.

@@ -13,7 +13,6 @@ use super::Publisher;
 use super::transaction::transactional_producer;
 use crate::error::Result;
 use crate::kafka::producer::Producer;
-use crate::kafka::topics::Lookup;
 use crate::kafka::transactions::{Answer, Call};
 use crate::task::Task;
 
@@ -34,7 +33,7 @@ enum Stage {
 pub struct Abort {
     stage: Stage,
     pub call: Task<(Call, Result<Answer>)>,
-    lookup: Option<JoinHandle<Lookup>>,
+    refresh: Option<JoinHandle<()>>,
     has_fenced: bool,
 }
 
@@ -82,10 +81,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         match open.abort.stage {
             _ if open.abort.call.is_running() => {
                 if resumed.is_some_and(|time| time < PRODDING)
-                    && open.abort.lookup.as_ref().is_none_or(JoinHandle::is_finished)
+                    && open.abort.refresh.as_ref().is_none_or(JoinHandle::is_finished)
                 {
-                    let lookup = self.ordered.lookup(&open.identity.topic);
-                    open.abort.lookup = Some(tokio::task::spawn_blocking(lookup));
+                    let refresh = self.ordered.refresh(&open.identity.topic);
+                    open.abort.refresh = Some(tokio::task::spawn_blocking(refresh));
                 }
             }
             Stage::Unaborted => open.abort.start(Call::Abort, &self.ordered),

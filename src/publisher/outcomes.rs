@@ -49,7 +49,9 @@ impl Recovery {
     }
 
     pub fn next_check(&self) -> Option<Instant> {
-        self.since.map(|_| Instant::now() + RECOVERY_POLL.min(self.pause))
+        // A recovery that lasts is looked at less often.
+        self.since
+            .map(|since| Instant::now() + RECOVERY_POLL.min(self.pause.max(since.elapsed() / 8)))
     }
 }
 
@@ -151,7 +153,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
                 self.recovery.begin();
             }
         }
-        news.position.into_iter().for_each(|outcome| self.take_position(outcome));
+        news.position.map_or(Ok(()), |outcome| self.take_position(outcome))?;
         self.commit_if_acknowledged();
         if let Some(mut news) = self.trial.as_mut().map(Producer::poll) {
             self.health.hear(&mut news)?;
@@ -247,7 +249,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.health.has_worked = true;
         let lane = &mut self.lanes[index];
         let lasted = lane.refused(now);
-        if lasted >= self.settings.topic_grace {
+        if lasted >= self.settings.topic_grace
+            || self.transaction.as_ref().is_some_and(|open| open.is_out_of_grace)
+        {
+            self.transaction.iter_mut().for_each(|open| open.is_out_of_grace = true);
             lane.retry_at = None;
             for pending in std::mem::take(&mut lane.waiting) {
                 self.reject(*pending, Reason::new(Cause::Topic, &why));

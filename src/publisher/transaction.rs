@@ -16,7 +16,7 @@ use super::abort::Abort;
 use super::lane::Pending;
 use super::{Publisher, Settings};
 use crate::error::{Error, Result};
-use crate::kafka::producer::{Mode, Outcome, Producer};
+use crate::kafka::producer::{Failure, Mode, Outcome, Producer};
 use crate::kafka::transactions::{Answer, Call};
 use crate::task::Task;
 
@@ -70,6 +70,8 @@ pub struct Transaction<T: Send + Sync + 'static> {
     commit: Task<Result<Answer>>,
     committing: Vec<Pending<T>>,
     pub abort: Abort,
+    /// A topic has used up its grace. If others had theirs after it, the transaction would time out.
+    pub is_out_of_grace: bool,
     last_progress: Instant,
 }
 
@@ -91,6 +93,7 @@ impl<T: Send + Sync + 'static> Transaction<T> {
             commit: Task::default(),
             committing: Vec::new(),
             abort: Abort::default(),
+            is_out_of_grace: false,
             last_progress: Instant::now(),
         };
         Ok((first?, transaction))
@@ -197,20 +200,27 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             (Call::Commit, Answer::MustAbort(why)) => {
                 return Err(Error::outage(format!("Kafka did not commit: {why}")));
             }
+            (Call::Init, Answer::MustAbort(why) | Answer::Unanswered(why)) => self.health.note(why),
             (_, answer) => transaction.abort.note(call, &answer),
         }
         Ok(())
     }
 
-    pub(super) fn take_position(&mut self, outcome: Outcome) {
-        let Some(transaction) = &mut self.transaction else { return };
+    pub(super) fn take_position(&mut self, outcome: Outcome) -> Result<()> {
+        let Some(transaction) = &mut self.transaction else { return Ok(()) };
+        let topic = &transaction.identity.topic;
         match outcome {
             Ok(_) => transaction.closing = Closing::Acknowledged,
+            // The next session creates it.
+            Err(code) if Failure::from(code) == Failure::TopicMissing => {
+                return Err(Error::outage(format!("topic {topic} is gone")));
+            }
             Err(code) => {
-                self.health.note_first(format!("topic {}: {code}", transaction.identity.topic));
+                self.health.note_first(format!("topic {topic}: {code}"));
                 self.recovery.begin();
             }
         }
+        Ok(())
     }
 
     /// Starts the commit if it is due, and gives the next producer its turn.
@@ -223,25 +233,25 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let Some(next) = transaction.resting.pop_front() else { return };
         transaction.resting.push_back(std::mem::replace(&mut self.ordered, next));
         transaction.turn = (transaction.turn + 1) % TURNS.len();
+        transaction.is_out_of_grace = false;
         transaction.committing = std::mem::take(&mut transaction.acknowledged);
         (transaction.closing, transaction.outcome) = (Closing::Unsent, Some(true));
         transaction.ask_for_commit();
-        self.ordered.forget_passing_trouble();
-        // What else it has heard while resting would not wake anyone again.
-        self.wake.notify_one();
     }
 
     /// librdkafka retries a deleted topic's partitions until fresh metadata shows that it is gone.
     pub(super) fn watch_transaction(&mut self, has_outcomes: bool, now: Instant) {
         let Some(transaction) = &mut self.transaction else { return };
+        transaction.resting.iter().for_each(Producer::forget_passing_trouble);
         let is_waiting = !has_outcomes && self.ordered.in_flight() > 0;
         if is_waiting && now - transaction.last_progress < Duration::from_secs(3) {
             return;
         }
         transaction.last_progress = now;
         if is_waiting {
-            for lane in self.lanes.iter().filter(|lane| lane.is_busy()).take(super::MAX_LOOKUPS) {
-                drop(tokio::task::spawn_blocking(self.ordered.lookup(&lane.topic)));
+            let busy = self.lanes.iter().filter(|lane| lane.is_busy()).map(|lane| &lane.topic);
+            for topic in busy.take(super::MAX_LOOKUPS).chain([&transaction.identity.topic]) {
+                drop(tokio::task::spawn_blocking(self.ordered.refresh(topic)));
             }
         }
     }

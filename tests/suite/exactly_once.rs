@@ -327,6 +327,37 @@ fn a_missing_topic_is_parked_under_load_and_released_once() {
 }
 
 #[test]
+fn missing_topics_in_a_row_do_not_outlast_the_transaction() {
+    let stack = stack();
+    let _relay = (stack.walpost.with("KAFKA_ALLOW_AUTO_CREATE_TOPICS", "false"))
+        .with("TOPIC_GRACE", "1s")
+        .with("KAFKA_TRANSACTION_TIMEOUT_MS", 10_000)
+        .with("MAX_IN_FLIGHT", "64KiB")
+        .start();
+    // Each topic's events fill the room, so the next is met only afterwards.
+    let insert = stack.insert_sql("outbox_event", 100);
+    let missing = (0..30).map(|n| insert.replace(&stack.kind, &format!("{}x{n}", stack.kind)));
+    stack.postgres.run(&(insert.clone() + &missing.collect::<String>()));
+    stack.wait_for_parked(3_000);
+    let published = format!("outbox_event WHERE aggregate_type = '{}'", stack.kind);
+    assert_eq!(stack.tally(&published).assert_sound(), 0);
+}
+
+#[test]
+fn a_deleted_position_topic_is_made_again() {
+    let stack = stack();
+    let topic = format!("{}.positions", stack.kind);
+    let walpost = stack.walpost.with("POSITION_TOPIC", &topic).with("TOPIC_PARTITIONS", 3);
+    let mut relay = walpost.start();
+    (0..3).for_each(|_| stack.postgres.wait_for_confirmation(&stack.insert(10)));
+    stack.kafka.delete_topic(&topic);
+    stack.postgres.wait_for_confirmation(&stack.insert(10));
+    relay.stop();
+    let _relay = walpost.start();
+    stack.verify();
+}
+
+#[test]
 fn an_outage_that_has_ended_is_not_reported_again() {
     let kafka = Kafka::start_with(&Options { release: "kafka-4.2", ..Options::default() });
     let stack = Stack::on(Postgres::start(), Arc::new(kafka));
