@@ -1,5 +1,8 @@
 //! Events that cannot be published.
 
+use rdkafka::mocking::MockCluster;
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
+
 use crate::support::kafka;
 use crate::support::postgres::Postgres;
 use crate::support::stack::{COLUMNS, Stack, key};
@@ -277,4 +280,32 @@ fn payloads_work_up_to_the_topics_limit_and_a_huge_one_is_parked_whole() {
     stack.postgres.wait_for_confirmation(&stack.insert(10));
     assert_eq!(stack.postgres.run("SELECT length(row_values[5]) FROM walpost.parked"), "200000002");
     stack.tally(UNPARKED).assert_sound();
+}
+
+/// The mock checks no sequence numbers, so this looks only at what is acknowledged and parked.
+#[test]
+fn fatal_and_unknown_producer_errors_park_nothing_and_lose_nothing() {
+    use RDKafkaRespErr::*;
+    let stack = Stack::new();
+    let mock = MockCluster::new(1).unwrap();
+    mock.create_topic(&stack.topic, 1, 1).unwrap();
+    let mut relay = stack.walpost.with("KAFKA_BOOTSTRAP_SERVERS", mock.bootstrap_servers()).start();
+    let errors = [
+        RD_KAFKA_RESP_ERR_OUT_OF_ORDER_SEQUENCE_NUMBER,
+        RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED,
+        RD_KAFKA_RESP_ERR_UNKNOWN,
+        RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART,
+        RD_KAFKA_RESP_ERR_NOT_ENOUGH_REPLICAS,
+        RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED,
+    ];
+    for error in errors {
+        mock.request_errors(RDKafkaApiKey::Produce, &[error; 3]);
+        stack.postgres.wait_for_confirmation(&stack.insert(20));
+    }
+    assert!(stack.postgres.holds("NOT EXISTS (SELECT FROM walpost.parked)"));
+    relay.stop();
+    let mocked = kafka::Kafka::at(mock.bootstrap_servers());
+    let tally =
+        crate::support::ledger::tally(&stack.postgres, "outbox_event", &mocked, &stack.topic);
+    assert_eq!((tally.events, tally.lost, tally.invented), (120, 0, 0));
 }
