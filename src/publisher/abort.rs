@@ -20,7 +20,7 @@ use crate::task::Task;
 const PRODDING: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-enum Stage {
+pub enum Stage {
     #[default]
     Unaborted,
     Unanswered,
@@ -31,7 +31,7 @@ enum Stage {
 
 #[derive(Default)]
 pub struct Abort {
-    stage: Stage,
+    pub stage: Stage,
     pub call: Task<(Call, Result<Answer>)>,
     refresh: Option<JoinHandle<()>>,
     has_fenced: bool,
@@ -41,15 +41,6 @@ impl Abort {
     fn start<T: Send + Sync + 'static>(&mut self, call: Call, producer: &Producer<T>) {
         let attempt = producer.call(call);
         self.call.start(async move { (call, attempt.await) });
-    }
-
-    pub fn note(&mut self, call: Call, answer: &Answer) {
-        self.stage = match (call, answer) {
-            (Call::Abort, Answer::Done) => Stage::Aborted,
-            (Call::Abort, _) => Stage::Unanswered,
-            (_, Answer::Done) => Stage::Initialized,
-            _ => Stage::Replaced,
-        };
     }
 }
 

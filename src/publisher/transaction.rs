@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use super::abort::Abort;
+use super::abort::{Abort, Stage};
 use super::lane::Pending;
 use super::{Publisher, Settings};
 use crate::error::{Error, Result};
@@ -50,21 +50,14 @@ pub fn transactional_producer<T: Send + Sync + 'static>(
     Producer::new(&settings.kafka, Mode::Transactional { batch_bytes, id, timeout }, wake.clone())
 }
 
-/// How far the open transaction's position has got. No event follows it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Closing {
-    Unsent,
-    Sent,
-    Acknowledged,
-}
-
 pub struct Transaction<T: Send + Sync + 'static> {
     /// The other producers, in the order of their turns. The last may be committing.
     resting: VecDeque<Producer<Pending<T>>>,
     pub identity: Identity,
     pub turn: usize,
     pub acknowledged: Vec<Pending<T>>,
-    closing: Closing,
+    /// The open transaction's position is sent. No event follows it.
+    is_closed: bool,
     /// Whether the last closed transaction went on to its commit, until that is asked.
     outcome: Option<bool>,
     commit: Task<Result<Answer>>,
@@ -88,7 +81,7 @@ impl<T: Send + Sync + 'static> Transaction<T> {
             resting: resting.into_iter().collect::<Result<_>>()?,
             identity,
             acknowledged: Vec::new(),
-            closing: Closing::Unsent,
+            is_closed: false,
             outcome: None,
             commit: Task::default(),
             committing: Vec::new(),
@@ -101,14 +94,14 @@ impl<T: Send + Sync + 'static> Transaction<T> {
 
     /// After an abort. Returns the events that had been acknowledged.
     pub fn reopen(&mut self) -> Vec<Pending<T>> {
-        if std::mem::replace(&mut self.closing, Closing::Unsent) != Closing::Unsent {
+        if std::mem::take(&mut self.is_closed) {
             self.outcome = Some(false);
         }
         std::mem::take(&mut self.acknowledged)
     }
 
     pub fn takes_events(&self) -> bool {
-        self.closing == Closing::Unsent
+        !self.is_closed
     }
 
     /// Cancel-safe.
@@ -171,7 +164,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let Some(transaction) = &mut self.transaction else { return };
         let Identity { id, topic } = &transaction.identity;
         self.ordered.send_position(topic, id.as_bytes(), position);
-        transaction.closing = Closing::Sent;
+        transaction.is_closed = true;
     }
 
     /// True once the closed transaction is being committed, and the next takes events. If that
@@ -200,17 +193,19 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             (Call::Commit, Answer::MustAbort(why)) => {
                 return Err(Error::outage(format!("Kafka did not commit: {why}")));
             }
+            (Call::Abort, Answer::Done) => transaction.abort.stage = Stage::Aborted,
+            (Call::Abort, _) => transaction.abort.stage = Stage::Unanswered,
+            (Call::Init, Answer::Done) => transaction.abort.stage = Stage::Initialized,
             (Call::Init, Answer::MustAbort(why) | Answer::Unanswered(why)) => self.health.note(why),
-            (_, answer) => transaction.abort.note(call, &answer),
         }
         Ok(())
     }
 
     pub(super) fn take_position(&mut self, outcome: Outcome) -> Result<()> {
-        let Some(transaction) = &mut self.transaction else { return Ok(()) };
+        let Some(transaction) = &self.transaction else { return Ok(()) };
         let topic = &transaction.identity.topic;
         match outcome {
-            Ok(_) => transaction.closing = Closing::Acknowledged,
+            Ok(_) => {}
             // The next session creates it.
             Err(code) if Failure::from(code) == Failure::TopicMissing => {
                 return Err(Error::outage(format!("topic {topic} is gone")));
@@ -225,17 +220,16 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
     /// Starts the commit if it is due, and gives the next producer its turn.
     pub(super) fn commit_if_acknowledged(&mut self) {
+        // The position is in flight like any record, and any failure begins a recovery.
         let is_sound = !self.recovery.is_active() && self.ordered.in_flight() == 0;
-        let is_due = |t: &&mut Transaction<T>| {
-            is_sound && t.closing == Closing::Acknowledged && !t.commit.is_running()
-        };
+        let is_due = |t: &&mut Transaction<T>| is_sound && t.is_closed && !t.commit.is_running();
         let Some(transaction) = self.transaction.as_mut().filter(is_due) else { return };
         let Some(next) = transaction.resting.pop_front() else { return };
         transaction.resting.push_back(std::mem::replace(&mut self.ordered, next));
         transaction.turn = (transaction.turn + 1) % TURNS.len();
         transaction.is_out_of_grace = false;
         transaction.committing = std::mem::take(&mut transaction.acknowledged);
-        (transaction.closing, transaction.outcome) = (Closing::Unsent, Some(true));
+        (transaction.is_closed, transaction.outcome) = (false, Some(true));
         transaction.ask_for_commit();
     }
 
